@@ -1,0 +1,156 @@
+// The argument struct of every kernel. The kernels and the Cython that launches them both compile
+// this one header, so their layouts cannot drift apart.
+#pragma once
+
+#ifdef __CUDACC_RTC__  // NVRTC has no standard headers.
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+#else
+#include <stdint.h>
+#endif
+
+// How a kernel reads the bits of an element. RAW bytes are moved and never interpreted.
+enum Format { RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2 };
+
+// Inside these bounds no step of the kernels' division by a scale overflows or underflows.
+#define MIN_SCALE 0x1p-60f
+#define MAX_SCALE 0x1p60f
+
+#define MAX_DIMS 8
+
+// Elements that a thread converts at once.
+#define CONVERT_WIDTH 4
+
+// Divides a number under 2^31 by `value` with one multiplication and one shift.
+struct Divisor {
+  uint32_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+};
+
+inline uint32_t divide(uint32_t n, const Divisor& d) {
+  return static_cast<uint64_t>(n) * d.multiplier >> d.shift;
+}
+
+#ifndef __CUDACC_RTC__
+inline Divisor make_divisor(uint32_t value) {
+  uint32_t shift = 0;
+  while ((uint64_t{1} << shift) < value) ++shift;
+  const uint64_t multiplier = ((uint64_t{1} << (31 + shift)) + value - 1) / value;
+  return {value, static_cast<uint32_t>(multiplier), 31 + shift};
+}
+#endif
+
+// Where kernels leave word of the input that they skipped. Each field is zero until then.
+struct Faults {
+  int64_t slot;   // A slot out of range; never 0, which every cache has.
+  int64_t block;  // A block id out of range, likewise.
+  int64_t scale;  // The bits of a bad scale, with bit 32 set.
+};
+
+// K or V in a store or gather: the caller's rows, and one layer of the cache.
+struct RowPart {
+  char* rows;
+  int64_t row_token_stride_bytes;
+  int64_t row_head_stride_bytes;
+  char* cache;
+  int64_t head_stride_bytes;
+  int64_t token_stride_bytes;
+  int64_t page_gap_bytes;  // The page stride, less block_size token strides.
+  const float* scales;     // Read only to convert to or from fp8.
+  int64_t scale_stride;
+  uint32_t head_vectors;
+};
+
+struct RowArgs {
+  RowPart k;
+  RowPart v;
+  const char* slots;
+  int64_t slot_stride_bytes;
+  Faults* faults;
+  uint32_t slot_bytes;
+  uint32_t num_slots;
+  uint32_t null_block;  // 2^32 - 1 if there is none.
+  uint32_t num_vectors;
+  Divisor block_size;
+  Divisor token_vectors;
+  Divisor head_vectors;  // Of the wider part.
+  uint32_t vector_elements;  // Bytes, if the formats are RAW.
+  uint32_t row_format;
+  uint32_t cache_format;
+};
+
+// The K or the V of one layer. A page is `outer` by `inner` contiguous runs of vectors.
+struct Plane {
+  char* base;
+  int64_t page_stride_bytes;
+  int64_t outer_stride_bytes;
+  int64_t inner_stride_bytes;
+  Divisor run_vectors;
+  Divisor inner;
+  uint32_t page_vectors;
+};
+
+struct BlockIds {
+  const char* ids;
+  int64_t stride_bytes;
+  uint32_t id_bytes;
+};
+
+#define COPY_BLOCKS_UNROLL 4
+
+struct CopyBlocksArgs {
+  const Plane* planes;
+  BlockIds src;
+  BlockIds dst;
+  Faults* faults;
+  uint32_t num_blocks;
+  uint32_t null_block;
+  uint32_t vector_bytes;
+};
+
+// One row of a batch. A commit's diff is one of these a row, then the rows' new block ids.
+struct BatchRow {
+  int32_t row;           // Where the device's table keeps it.
+  int32_t num_blocks;
+  int32_t num_applied;   // The device has this many of them already; the diff has the rest.
+  int32_t ids_offset;    // Where those start among the diff's ids.
+  int32_t num_stale;     // Entries that the last commit left in this row of the output.
+  int32_t start;
+  int32_t count;
+  int32_t token_offset;
+  int32_t csr_offset;
+};
+
+struct CommitArgs {
+  const BatchRow* batch;
+  const int32_t* ids;
+  int32_t* table;
+  int32_t* block_table;
+  int32_t* seq_lens;
+  int64_t* slot_mapping;
+  int32_t* indptr;
+  int32_t* indices;
+  int32_t* last_page_len;
+  int64_t max_blocks;
+  Divisor block_size;
+  int32_t pad;
+  int32_t num_tokens;
+  int32_t num_stale_tokens;  // Slots from num_tokens up to here become -1.
+};
+
+// Axes run from the innermost outwards, and sizes count vectors.
+struct StridedCopyArgs {
+  const char* src;
+  char* dst;
+  int64_t src_stride_bytes[MAX_DIMS + 1];
+  int64_t dst_stride_bytes[MAX_DIMS + 1];
+  Divisor size[MAX_DIMS + 1];
+  uint32_t ndim;
+  uint32_t num_vectors;
+  uint32_t vector_bytes;
+};

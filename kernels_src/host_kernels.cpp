@@ -1,0 +1,86 @@
+// Runs the kernels on the host, one thread block at a time. A block's threads are fibers that take
+// turns from one barrier to the next.
+#include <ucontext.h>
+
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "commit.cu"
+#include "copy_blocks.cu"
+#include "gather.cu"
+#include "store.cu"
+#include "strided_copy.cu"
+
+namespace {
+
+struct Fiber {
+  ucontext_t context;
+  bool finished;
+  alignas(16) char stack[64 << 10];
+};
+
+std::vector<std::unique_ptr<Fiber>> fibers;
+ucontext_t scheduler;
+HostKernel running_kernel;
+const void* running_args;
+
+void run_fiber() {
+  running_kernel(running_args);
+  fibers[threadIdx.x]->finished = true;
+}
+
+// Runs a thread to its next barrier, and returns whether it has finished instead.
+bool resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (!fibers[thread]->finished) swapcontext(&scheduler, &fibers[thread]->context);
+  return fibers[thread]->finished;
+}
+
+bool start(unsigned thread) {
+  if (thread == fibers.size()) fibers.emplace_back(new Fiber);
+  Fiber& fiber = *fibers[thread];
+  fiber.finished = false;
+  getcontext(&fiber.context);
+  fiber.context.uc_stack.ss_sp = fiber.stack;
+  fiber.context.uc_stack.ss_size = sizeof fiber.stack;
+  fiber.context.uc_link = &scheduler;
+  makecontext(&fiber.context, run_fiber, 0);
+  return resume(thread);
+}
+
+void run_block() {
+  // All of a block's threads meet a barrier or none does, so the first tells if fibers are needed.
+  if (start(0)) {
+    for (threadIdx.x = 1; threadIdx.x < blockDim.x; ++threadIdx.x) running_kernel(running_args);
+    return;
+  }
+  for (unsigned thread = 1; thread < blockDim.x; ++thread) start(thread);
+  for (bool finished = false; !finished;) {
+    finished = true;
+    for (unsigned thread = 0; thread < blockDim.x; ++thread) finished &= resume(thread);
+  }
+}
+
+}  // namespace
+
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x]->context, &scheduler); }
+
+std::map<std::string, HostKernel>& host_kernels() {
+  static std::map<std::string, HostKernel> kernels;
+  return kernels;
+}
+
+void run_host_kernel(HostKernel kernel, const unsigned grid[3], unsigned threads, const void* args) {
+  running_kernel = kernel;
+  running_args = args;
+  gridDim = {grid[0], grid[1], grid[2]};
+  blockDim = {threads, 1, 1};
+  misaligned = false;
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z) {
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+    }
+  }
+  if (misaligned) throw std::runtime_error("a kernel made a misaligned access: a bug in kvcuda");
+}

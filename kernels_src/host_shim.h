@@ -1,0 +1,62 @@
+// Lets the kernels compile as plain C++ for the host device. platform.cuh includes it.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "host_kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define __shared__ static  // Thread blocks run one at a time.
+
+#define KERNEL(name, Args)                                                                 \
+  static void name(const Args& args);                                                      \
+  static const bool name##_is_listed = [] {                                                \
+    host_kernels()[#name] = [](const void* args) { name(*static_cast<const Args*>(args)); }; \
+    return true;                                                                           \
+  }();                                                                                     \
+  static void name(const Args& args)
+
+struct Dim3 {
+  uint32_t x, y, z;
+};
+
+static Dim3 gridDim, blockDim, blockIdx, threadIdx;
+static bool misaligned;
+
+static void __syncthreads();
+
+INLINE void wait_for_producer() {}
+INLINE void release_consumer() {}
+
+template <class... Pointers>
+INLINE void finish_addresses(Pointers...) {}
+
+// A GPU faults on a vector that is not aligned to its width, so the host notes it too.
+INLINE void check_alignment(const void* address, int bytes) {
+  if (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) misaligned = true;
+}
+
+INLINE Vector load(const void* address, int bytes) {
+  check_alignment(address, bytes);
+  Vector v = {};
+  std::memcpy(&v, address, bytes);
+  return v;
+}
+
+INLINE void save(void* address, Vector v, int bytes) {
+  check_alignment(address, bytes);
+  std::memcpy(address, &v, bytes);
+}
+
+INLINE uint32_t __float_as_uint(float x) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, 4);
+  return bits;
+}
+
+INLINE float __uint_as_float(uint32_t bits) {
+  float x;
+  std::memcpy(&x, &bits, 4);
+  return x;
+}
