@@ -1,0 +1,93 @@
+# The kernels' argument structs. kernels_src/args.h says what the fields mean.
+
+from libc.stdint cimport int32_t, int64_t, uint32_t
+
+
+cdef extern from "args.h" nogil:
+    enum Format:
+        RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2
+
+    enum:
+        MAX_DIMS, CONVERT_WIDTH, COPY_BLOCKS_UNROLL
+
+    const float MIN_SCALE
+    const float MAX_SCALE
+
+    struct Divisor:
+        uint32_t value
+
+    Divisor make_divisor(uint32_t value)
+    uint32_t divide(uint32_t n, Divisor divisor)
+
+    struct Faults:
+        int64_t slot, block, scale
+
+    struct RowPart:
+        char* rows
+        char* cache
+        const float* scales
+        int64_t row_token_stride_bytes, row_head_stride_bytes
+        int64_t head_stride_bytes, token_stride_bytes, page_gap_bytes, scale_stride
+        uint32_t head_vectors
+
+    struct RowArgs:
+        RowPart k, v
+        const char* slots
+        int64_t slot_stride_bytes
+        Faults* faults
+        uint32_t slot_bytes, num_slots, null_block, num_vectors
+        Divisor block_size, token_vectors, head_vectors
+        uint32_t vector_elements, row_format, cache_format
+
+    struct Plane:
+        char* base
+        int64_t page_stride_bytes, outer_stride_bytes, inner_stride_bytes
+        Divisor run_vectors, inner
+        uint32_t page_vectors
+
+    struct BlockIds:
+        const char* ids
+        int64_t stride_bytes
+        uint32_t id_bytes
+
+    struct CopyBlocksArgs:
+        const Plane* planes
+        BlockIds src, dst
+        Faults* faults
+        uint32_t num_blocks, null_block, vector_bytes
+
+    struct BatchRow:
+        int32_t row, num_blocks, num_applied, ids_offset, num_stale
+        int32_t start, count, token_offset, csr_offset
+
+    struct CommitArgs:
+        const BatchRow* batch
+        const int32_t* ids
+        int32_t* table
+        int32_t* block_table
+        int32_t* seq_lens
+        int64_t* slot_mapping
+        int32_t* indptr
+        int32_t* indices
+        int32_t* last_page_len
+        int64_t max_blocks
+        Divisor block_size
+        int32_t pad, num_tokens, num_stale_tokens
+
+    struct StridedCopyArgs:
+        const char* src
+        char* dst
+        int64_t src_stride_bytes[MAX_DIMS + 1]
+        int64_t dst_stride_bytes[MAX_DIMS + 1]
+        Divisor size[MAX_DIMS + 1]
+        uint32_t ndim, num_vectors, vector_bytes
+
+
+cdef enum:
+    MAX_INDEX = 0x7fffffff  # The largest number that a Divisor divides.
+
+
+cdef inline int64_t widest_vector(int64_t bits, int64_t limit) noexcept:
+    """The largest power of two, up to `limit`, that divides all the numbers ORed into `bits`."""
+    bits |= limit
+    return bits & -bits

@@ -1,0 +1,65 @@
+"""All that kvcuda asks of a device. `_cuda` and `_host` implement it."""
+
+
+cdef class Backend:
+    """Raw handles, with no ownership. Any method may be called from any thread."""
+
+    cpdef int check_process(self) except -1:
+        """Raise if this process is a fork in which the device is of no use."""
+        return 0
+
+    cpdef int synchronize(self) except -1:
+        """Block until every stream is idle, other libraries' too."""
+        raise NotImplementedError
+
+    cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL:
+        """Device or pinned memory, aligned to 256 bytes, or NULL if there is too little."""
+        raise NotImplementedError
+
+    cdef object free_bytes(self):
+        raise NotImplementedError
+
+    cdef int free(self, char* address, bint on_host) except -1:
+        """May block until the whole device is idle."""
+        raise NotImplementedError
+
+    cdef uintptr_t create_stream(self, int priority) except 0:
+        raise NotImplementedError
+
+    cdef int destroy_stream(self, uintptr_t stream) except -1:
+        raise NotImplementedError
+
+    cdef object stream_priority(self, uintptr_t stream):
+        """The priority of a stream of this device, or None for any other stream."""
+        raise NotImplementedError
+
+    cdef bint is_capturing(self, uintptr_t stream) except -1:
+        """Raises if work on this stream would break a capture."""
+        raise NotImplementedError
+
+    cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
+        """Queue a command, then record `event` unless it is 0. Blocks while the queue is full."""
+        raise NotImplementedError
+
+    cdef uintptr_t create_event(self, bint timing) except 0:
+        raise NotImplementedError
+
+    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
+        """`hurry` says that a caller is polling, so a lazy device must get on with the work."""
+        raise NotImplementedError
+
+    cdef int wait(self, uintptr_t event) except -1:
+        raise NotImplementedError
+
+    cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1:
+        raise NotImplementedError
+
+    cdef int begin_capture(self, uintptr_t stream) except -1:
+        raise NotImplementedError
+
+    cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
+        """Returns a graph that is ready to replay."""
+        raise NotImplementedError
+
+    cdef int destroy_graph(self, uintptr_t graph) except -1:
+        raise NotImplementedError

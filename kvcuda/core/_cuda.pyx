@@ -1,0 +1,306 @@
+"""The backend for a real GPU."""
+
+import re
+from importlib.resources import files
+
+from cuda.bindings cimport cydriver as cu
+from libc.stdint cimport uintptr_t
+
+from ._backend cimport (
+    COPY,
+    DEFAULT_STREAM,
+    LAUNCH,
+    REPLAY,
+    WAIT_EVENT,
+    WAIT_FLAG,
+    ZERO,
+    Backend,
+    Command,
+)
+from ._driver cimport check, is_forked, refuse_fork
+
+from ._driver import count_gpus
+
+ctypedef cu.CUresult (*ElapsedTime)(float*, cu.CUevent, cu.CUevent) noexcept nogil
+
+
+# What a thread had before `enter`.
+cdef struct Visit:
+    bint pushed
+    cu.CUstreamCaptureMode mode
+
+
+cdef class CudaBackend(Backend):
+    """A GPU's primary context, with every kernel loaded. It is never closed.
+
+    `architecture` picks older PTX than the GPU could run.
+    """
+
+    cdef cu.CUdevice device
+    cdef cu.CUcontext context
+    cdef bint has_overlap
+    cdef ElapsedTime elapsed_time
+
+    def __init__(self, ordinal, architecture=None):
+        cdef char name[256]
+        cdef cu.CUresult status
+        count = count_gpus()
+        if ordinal >= count:
+            raise ValueError(f"device is GPU {ordinal}, but the driver found only {count}")
+        self.ordinal = ordinal
+        check(cu.cuDeviceGet(&self.device, ordinal), "opening the GPU")
+        check(cu.cuDeviceGetName(name, sizeof(name), self.device), "opening the GPU")
+        self.name = name.decode()
+        architecture = architecture or self.best_architecture()
+        self.has_overlap = architecture >= 90
+        # Newer bindings call a variant that older drivers lack.
+        status = cu.cuGetProcAddress(
+            "cuEventElapsedTime", <void**>&self.elapsed_time, 12000, 0, NULL
+        )
+        check(status, "finding cuEventElapsedTime")
+        with nogil:
+            status = cu.cuDevicePrimaryCtxRetain(&self.context, self.device)
+        check(status, f"opening the context of GPU {ordinal}")
+        visit = self.enter()
+        try:
+            status = cu.cuCtxGetStreamPriorityRange(&self.lowest_priority, &self.highest_priority)
+            check(status, "reading stream priorities")
+            self.can_map = self.maps_in_place()
+            # Loading waits for the whole GPU, so none of it is left for a first call.
+            self.kernels = {}
+            for path in (files("kvcuda") / "ptx" / f"sm_{architecture}").iterdir():
+                self.load(path.read_bytes())
+        finally:
+            self.leave(visit, cu.CUDA_SUCCESS, "")
+
+    cdef int attribute(self, cu.CUdevice_attribute which) except -1:
+        cdef int value = 0
+        check(cu.cuDeviceGetAttribute(&value, which, self.device), "reading the GPU's attributes")
+        return value
+
+    cdef int best_architecture(self) except -1:
+        major = self.attribute(cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        minor = self.attribute(cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        for architecture in 90, 89, 80:
+            if major * 10 + minor >= architecture:
+                return architecture
+        raise RuntimeError(
+            f"GPU {self.ordinal} ({self.name}) has compute capability {major}.{minor}, but kvcuda "
+            "needs 8.0 (Ampere) or later."
+        )
+
+    cdef bint maps_in_place(self) except -1:
+        cdef void* host = NULL
+        cdef cu.CUdeviceptr mapped = 0
+        if cu.cuMemHostAlloc(&host, 4096, cu.CU_MEMHOSTALLOC_DEVICEMAP) != cu.CUDA_SUCCESS:
+            return False
+        cu.cuMemHostGetDevicePointer(&mapped, host, 0)
+        with nogil:
+            cu.cuMemFreeHost(host)
+        return mapped == <uintptr_t>host
+
+    cdef int load(self, bytes ptx) except -1:
+        cdef const char* text = ptx
+        cdef cu.CUmodule module = NULL
+        cdef cu.CUfunction function = NULL
+        with nogil:
+            status = cu.cuModuleLoadData(&module, text)
+        check(status, "loading kvcuda's kernels (PTX 8.2, for drivers from release 535)")
+        for name in re.findall(rb"\.entry (\w+)", ptx):
+            check(cu.cuModuleGetFunction(&function, module, name), "loading a kernel")
+            self.kernels[name.decode()] = <uintptr_t>function
+        return 0
+
+    cdef inline Visit enter(self) except *:
+        """Make our context current, and our calls harmless to other libraries' captures.
+
+        In the default capture mode, even an event query breaks a capture that another thread has
+        begun in global mode.
+        """
+        cdef cu.CUcontext current = NULL
+        cdef Visit visit = Visit(False, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+        refuse_fork()
+        cu.cuCtxGetCurrent(&current)
+        if current != self.context:
+            check(cu.cuCtxPushCurrent(self.context), "entering the GPU's context")
+            visit.pushed = True
+        cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
+        return visit
+
+    cdef inline int leave(self, Visit visit, cu.CUresult status, str doing) except -1:
+        """Undo `enter`, then raise if `status` is an error."""
+        cdef cu.CUcontext ours
+        cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
+        if visit.pushed:
+            cu.cuCtxPopCurrent(&ours)
+        return check(status, doing)
+
+    cpdef int check_process(self) except -1:
+        return refuse_fork()
+
+    cpdef int synchronize(self) except -1:
+        visit = self.enter()
+        with nogil:
+            status = cu.cuCtxSynchronize()
+        return self.leave(visit, status, "waiting for the GPU")
+
+    cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL:
+        cdef char* address = NULL
+        cdef unsigned flags = cu.CU_MEMHOSTALLOC_DEVICEMAP if self.can_map else 0
+        visit = self.enter()
+        with nogil:
+            if on_host:
+                status = cu.cuMemHostAlloc(<void**>&address, nbytes, flags)
+            else:
+                status = cu.cuMemAlloc(<cu.CUdeviceptr*>&address, nbytes)
+        if status == cu.CUDA_ERROR_OUT_OF_MEMORY:
+            address = NULL
+            status = cu.CUDA_SUCCESS
+        self.leave(visit, status, "allocating memory")
+        return address
+
+    cdef object free_bytes(self):
+        cdef size_t free = 0, total = 0
+        visit = self.enter()
+        self.leave(visit, cu.cuMemGetInfo(&free, &total), "reading the GPU's free memory")
+        return free
+
+    cdef int free(self, char* address, bint on_host) except -1:
+        visit = self.enter()
+        with nogil:
+            status = cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(<uintptr_t>address)
+        return self.leave(visit, status, "freeing memory")
+
+    cdef uintptr_t create_stream(self, int priority) except 0:
+        cdef cu.CUstream stream = NULL
+        visit = self.enter()
+        status = cu.cuStreamCreateWithPriority(&stream, cu.CU_STREAM_NON_BLOCKING, priority)
+        self.leave(visit, status, "creating a stream")
+        return <uintptr_t>stream
+
+    cdef int destroy_stream(self, uintptr_t stream) except -1:
+        if is_forked():
+            return 0
+        visit = self.enter()
+        cu.cuStreamDestroy(<cu.CUstream>stream)
+        return self.leave(visit, cu.CUDA_SUCCESS, "")
+
+    cdef object stream_priority(self, uintptr_t stream):
+        cdef cu.CUcontext owner = NULL
+        cdef cu.CUdevice device = -1
+        cdef int priority = 0
+        if 2 < stream < 65536:  # The driver would dereference it.
+            return None
+        visit = self.enter()
+        # By device, since a green context's streams are as good as the primary context's.
+        if cu.cuStreamGetCtx(<cu.CUstream>stream, &owner) == cu.CUDA_SUCCESS:
+            if cu.cuCtxPushCurrent(owner) == cu.CUDA_SUCCESS:
+                cu.cuCtxGetDevice(&device)
+                cu.cuCtxPopCurrent(&owner)
+            cu.cuStreamGetPriority(<cu.CUstream>stream, &priority)
+        self.leave(visit, cu.CUDA_SUCCESS, "")
+        return priority if device == self.device else None
+
+    cdef bint is_capturing(self, uintptr_t stream) except -1:
+        cdef cu.CUstreamCaptureStatus capture = cu.CU_STREAM_CAPTURE_STATUS_NONE
+        visit = self.enter()
+        status = cu.cuStreamIsCapturing(<cu.CUstream>stream, &capture)
+        if stream == DEFAULT_STREAM and status == cu.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+            self.leave(visit, cu.CUDA_SUCCESS, "")
+            raise RuntimeError(
+                "the default stream cannot be used while a blocking stream captures a CUDA graph; "
+                "pass the capturing stream as stream="
+            )
+        self.leave(visit, status, "inspecting a stream")
+        return capture != cu.CU_STREAM_CAPTURE_STATUS_NONE
+
+    cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
+        visit = self.enter()
+        with nogil:
+            status = self.issue(<cu.CUstream>stream, command)
+            if event and status == cu.CUDA_SUCCESS:
+                status = cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream)
+        return self.leave(visit, status, "queueing work")
+
+    cdef inline cu.CUresult issue(
+        self, cu.CUstream stream, const Command* command
+    ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
+        cdef cu.CUlaunchConfig config
+        cdef cu.CUlaunchAttribute overlap
+        cdef void* args = <void*>command.src
+        cdef cu.CUdeviceptr src = <uintptr_t>command.src, dst = <uintptr_t>command.dst
+        if command.action == LAUNCH:
+            overlap.id = cu.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.gridDimX = command.grid[0]
+            config.gridDimY = command.grid[1]
+            config.gridDimZ = command.grid[2]
+            config.blockDimX = command.threads
+            config.blockDimY = config.blockDimZ = 1
+            config.sharedMemBytes = 0
+            config.hStream = stream
+            config.attrs = &overlap
+            config.numAttrs = command.overlap and self.has_overlap
+            return cu.cuLaunchKernelEx(&config, <cu.CUfunction>command.handle, &args, NULL)
+        if command.action == COPY:
+            return cu.cuMemcpyAsync(dst, src, command.nbytes, stream)
+        if command.action == ZERO:
+            return cu.cuMemsetD8Async(dst, 0, command.nbytes, stream)
+        if command.action == WAIT_EVENT:
+            return cu.cuStreamWaitEvent(stream, <cu.CUevent>command.handle, 0)
+        if command.action == WAIT_FLAG:
+            return cu.cuStreamWaitValue32(stream, src, 1, cu.CU_STREAM_WAIT_VALUE_EQ)
+        if command.action == REPLAY:
+            return cu.cuGraphLaunch(<cu.CUgraphExec>command.handle, stream)
+        return cu.CUDA_SUCCESS
+
+    cdef uintptr_t create_event(self, bint timing) except 0:
+        cdef cu.CUevent event = NULL
+        visit = self.enter()
+        status = cu.cuEventCreate(&event, 0 if timing else <unsigned>cu.CU_EVENT_DISABLE_TIMING)
+        self.leave(visit, status, "creating an event")
+        return <uintptr_t>event
+
+    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
+        visit = self.enter()
+        status = cu.cuEventQuery(<cu.CUevent>event)
+        cdef bint waiting = status == cu.CUDA_ERROR_NOT_READY
+        self.leave(visit, cu.CUDA_SUCCESS if waiting else status, "running queued work")
+        return not waiting
+
+    cdef int wait(self, uintptr_t event) except -1:
+        visit = self.enter()
+        with nogil:
+            status = cu.cuEventSynchronize(<cu.CUevent>event)
+        return self.leave(visit, status, "running queued work")
+
+    cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1:
+        cdef float elapsed = 0
+        visit = self.enter()
+        status = self.elapsed_time(&elapsed, <cu.CUevent>start, <cu.CUevent>end)
+        self.leave(visit, status, "timing events")
+        return elapsed
+
+    cdef int begin_capture(self, uintptr_t stream) except -1:
+        visit = self.enter()
+        status = cu.cuStreamBeginCapture(<cu.CUstream>stream, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+        return self.leave(visit, status, "beginning a capture")
+
+    cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
+        cdef cu.CUgraph graph = NULL
+        cdef cu.CUgraphExec executable = NULL
+        visit = self.enter()
+        with nogil:
+            status = cu.cuStreamEndCapture(<cu.CUstream>stream, &graph)
+            if status == cu.CUDA_SUCCESS:
+                status = cu.cuGraphInstantiate(&executable, graph, 0)
+                cu.cuGraphDestroy(graph)
+        self.leave(visit, status, "ending a capture")
+        return <uintptr_t>executable
+
+    cdef int destroy_graph(self, uintptr_t graph) except -1:
+        if is_forked():
+            return 0
+        visit = self.enter()
+        cu.cuGraphExecDestroy(<cu.CUgraphExec>graph)
+        return self.leave(visit, cu.CUDA_SUCCESS, "")

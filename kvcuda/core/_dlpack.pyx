@@ -1,0 +1,173 @@
+"""DLPack capsules, to and from views. `_interop` decides their device and stream order."""
+
+cimport cython
+from cpython.pycapsule cimport (
+    PyCapsule_GetPointer,
+    PyCapsule_IsValid,
+    PyCapsule_New,
+    PyCapsule_SetName,
+)
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from ._args cimport MAX_DIMS
+from ._dtypes cimport from_dlpack
+
+
+# The ABI of DLPack 1.x, with its small structs written out in place.
+cdef struct Tensor:
+    char* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides  # In elements. NULL means compact.
+    uint64_t byte_offset
+
+ctypedef void (*Deleter)(void*) noexcept nogil
+
+cdef struct Legacy:
+    Tensor tensor
+    void* context
+    Deleter deleter
+
+cdef struct Versioned:
+    uint32_t major
+    uint32_t minor
+    void* context
+    Deleter deleter
+    uint64_t flags
+    Tensor tensor
+
+cdef enum:
+    READ_ONLY = 1
+    IS_COPIED = 2
+
+cdef union Managed:
+    Legacy legacy
+    Versioned versioned
+
+cdef struct Export:
+    Managed managed  # First, so that the deleter's argument is the Export.
+    PyObject* view
+    int64_t shape[MAX_DIMS]
+    int64_t strides[MAX_DIMS]
+
+
+@cython.final
+@cython.freelist(64)
+cdef class Loan:
+    """Another library's tensor, given back when the last view of it goes."""
+
+    cdef void* managed
+    cdef Deleter deleter
+
+    def __dealloc__(self):
+        if self.deleter:
+            self.deleter(self.managed)
+
+
+cdef Tensor* open_capsule(capsule, str name, Versioned** versioned) except NULL:
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned[0] = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned[0].major != 1:
+            raise BufferError(f"{name} is in DLPack {versioned[0].major}, but kvcuda reads 0 and 1")
+        return &versioned[0].tensor
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        return <Tensor*>PyCapsule_GetPointer(capsule, "dltensor")
+    raise ValueError(f"{name} gave {capsule!r}, which is not an unused DLPack capsule")
+
+
+cdef (int, int) capsule_device(capsule, str name) except *:
+    cdef Versioned* versioned = NULL
+    tensor = open_capsule(capsule, name, &versioned)
+    return tensor.device_type, tensor.device_id
+
+
+cdef int consume(View view, capsule, str name) except -1:
+    """Point `view` at a capsule's tensor, and take over its deleter."""
+    cdef Versioned* versioned = NULL
+    tensor = open_capsule(capsule, name, &versioned)
+    view.element = from_dlpack(tensor.code, tensor.bits)
+    if view.element is None or tensor.lanes != 1:
+        raise TypeError(
+            f"{name} has a dtype that kvcuda lacks: DLPack code {tensor.code}, {tensor.bits} "
+            f"bits, {tensor.lanes} lanes"
+        )
+    if not 0 <= tensor.ndim <= MAX_DIMS:
+        raise ValueError(f"{name} has {tensor.ndim} dimensions, but at most {<int>MAX_DIMS} fit")
+    view.data, view.rank = tensor.data + tensor.byte_offset, tensor.ndim
+    for axis in range(view.rank):
+        view.extent[axis] = tensor.shape[axis]
+        view.stride[axis] = tensor.strides[axis] * view.element.itemsize if tensor.strides else 0
+    if not tensor.strides:
+        view.set_compact_strides()
+
+    cdef Loan loan = Loan.__new__(Loan)
+    view.owner = loan
+    if versioned:
+        view.frozen = versioned.flags & READ_ONLY
+        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+        loan.managed, loan.deleter = versioned, versioned.deleter
+    else:
+        PyCapsule_SetName(capsule, "used_dltensor")
+        loan.managed, loan.deleter = tensor, (<Legacy*>tensor).deleter
+    return 0
+
+
+cdef void drop_view(PyObject* view) noexcept with gil:
+    Py_XDECREF(view)
+
+
+cdef extern from "Python.h":
+    int is_running "Py_IsInitialized"() nogil
+
+
+cdef void delete_export(void* export) noexcept nogil:
+    if is_running():  # A consumer's static destructor may come after Python has gone.
+        drop_view((<Export*>export).view)
+    free(export)
+
+
+cdef void delete_unused(capsule) noexcept:
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        delete_export(PyCapsule_GetPointer(capsule, "dltensor_versioned"))
+    elif PyCapsule_IsValid(capsule, "dltensor"):
+        delete_export(PyCapsule_GetPointer(capsule, "dltensor"))
+
+
+cdef object produce(View view, int kind, int ordinal, bint versioned, bint copied):
+    if view.frozen and not versioned:
+        raise BufferError("a read-only array needs DLPack 1.0 or later: pass max_version=(1, 0)")
+    cdef Export* export = <Export*>calloc(1, sizeof(Export))
+    if not export:
+        raise MemoryError
+    for axis in range(view.rank):
+        export.shape[axis] = view.extent[axis]
+        export.strides[axis] = view.stride[axis] // view.element.itemsize
+    Py_INCREF(view)
+    export.view = <PyObject*>view
+    cdef Tensor tensor = Tensor(
+        data=view.data,
+        device_type=kind,
+        device_id=ordinal,
+        ndim=view.rank,
+        code=view.element.dlpack_code,
+        bits=view.element.itemsize * 8,
+        lanes=1,
+        shape=&export.shape[0],
+        strides=&export.strides[0],
+        byte_offset=0,
+    )
+    if not view.count():
+        tensor.data = NULL
+    if not versioned:
+        export.managed.legacy = Legacy(tensor, export, delete_export)
+        return PyCapsule_New(export, "dltensor", delete_unused)
+    cdef uint64_t flags = READ_ONLY * view.frozen | IS_COPIED * copied
+    export.managed.versioned = Versioned(1, 1, export, delete_export, flags, tensor)
+    return PyCapsule_New(export, "dltensor_versioned", delete_unused)

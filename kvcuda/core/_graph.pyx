@@ -1,0 +1,79 @@
+"""CUDA graphs: capture work once, and replay it with no host code."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from ._backend cimport DEFAULT_STREAM, REPLAY, new_command
+from ._stream cimport Stream, Timeline
+
+
+@cython.no_gc_clear
+cdef class Graph:
+    """The work queued on a stream inside `with device.capture(stream) as graph:`.
+
+    It keeps alive the arrays that kvcuda's own calls used, but not other libraries' operands.
+    """
+
+    cdef Timeline timeline
+    cdef Stream stream
+    cdef uintptr_t handle
+    cdef list capture
+    cdef tuple written, read
+
+    def __init__(self):
+        raise TypeError("graphs come from Device.capture()")
+
+    def __dealloc__(self):
+        if self.handle:
+            self.timeline.backend.destroy_graph(self.handle)
+
+    def __enter__(self):
+        if self.stream is None:
+            raise RuntimeError("a graph is captured only once")
+        self.stream.refuse_capture("another capture")
+        self.timeline.backend.begin_capture(self.stream.handle)
+        self.timeline.num_captures += 1
+        self.stream.capture = self.capture = [self.stream]
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef Timeline timeline = self.timeline
+        written, read = {}, {}
+        for entry in self.capture:  # Streams that joined, and the operands of each command.
+            if isinstance(entry, Stream):
+                (<Stream>entry).capture = None
+            else:
+                written.update([(id(operand), operand) for operand in entry[0]])
+                read.update([(id(operand), operand) for operand in entry[1]])
+        self.capture.clear()
+        stream, self.stream = self.stream, None
+        timeline.num_captures -= 1
+        try:
+            handle = timeline.backend.end_capture(stream.handle)
+        except RuntimeError:
+            if kind is None:  # Otherwise the error that broke the capture says more.
+                raise
+            return
+        if kind is None:
+            self.handle = handle
+            self.written, self.read = tuple(written.values()), tuple(read.values())
+        else:
+            timeline.backend.destroy_graph(handle)
+
+    def replay(self, *, stream=None):
+        """Queue the captured work."""
+        if not self.handle:
+            raise RuntimeError("this graph has no finished capture to replay")
+        cdef Stream queue = self.timeline.resolve(stream)
+        queue.refuse_capture("a replay")
+        command = new_command(REPLAY)
+        command.handle = self.handle
+        queue.submit(&command, self.written, self.read + (self,))
+
+
+def new_graph(Stream stream not None):
+    if stream.handle == DEFAULT_STREAM:
+        raise ValueError("the default stream cannot be captured; use one from Device.stream()")
+    cdef Graph graph = Graph.__new__(Graph)
+    graph.timeline, graph.stream = stream.timeline, stream
+    return graph

@@ -1,0 +1,227 @@
+# distutils: sources = kernels_src/host_kernels.cpp
+"""The backend for the host device: the GPU's kernels, run as late as CUDA's rules allow.
+
+Nothing runs until someone waits for it, and then only what that wait depends on. So a program
+that lacks a wait reads stale data here every time, where a GPU would hide it on most days.
+Work runs on the waiting thread, under the GIL, which is also this module's only lock.
+"""
+
+import os
+import time
+from collections import deque
+from itertools import count
+
+cimport cython
+from libc.stdint cimport uint32_t, uintptr_t
+from libc.stdlib cimport free
+from libc.string cimport memmove, memset
+from libcpp.map cimport map
+from libcpp.string cimport string
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from ._backend cimport (
+    COPY,
+    DEFAULT_STREAM,
+    LAUNCH,
+    NOTHING,
+    PER_THREAD_STREAM,
+    REPLAY,
+    WAIT_EVENT,
+    WAIT_FLAG,
+    ZERO,
+    Backend,
+    Command,
+)
+
+
+cdef extern from "host_kernels.h":
+    ctypedef void (*HostKernel)(const void*) noexcept
+    map[string, HostKernel]& host_kernels()
+    void run_host_kernel(HostKernel, const unsigned*, unsigned, const void*) except +
+
+
+cdef Py_ssize_t QUEUE_DEPTH = 1020  # As on a GPU, one more blocks the caller.
+cdef double NAP_SECONDS = 0.0002
+
+
+@cython.no_gc
+cdef class Task:
+    cdef Command command
+    cdef bytes args
+    cdef list replayed
+    cdef Task awaited
+    cdef Queue queue
+    cdef list capture  # Set instead of `queue` if the task went into a graph.
+    cdef bint done
+    cdef double done_ms
+
+    cdef bint run(self) except -1:
+        """Returns False, having done nothing, if a held stream is in the way."""
+        cdef Command* command = &self.command
+        cdef timespec now
+        if command.action == WAIT_EVENT and not self.awaited.advance():
+            return False
+        if command.action == WAIT_FLAG and (<const uint32_t*>command.src)[0] != 1:
+            return False
+        if command.action == LAUNCH:
+            run_host_kernel(
+                <HostKernel>command.handle, command.grid, command.threads, <char*>self.args
+            )
+        elif command.action == COPY:
+            memmove(command.dst, command.src, command.nbytes)
+        elif command.action == ZERO:
+            memset(command.dst, 0, command.nbytes)
+        elif command.action == REPLAY:
+            for task in self.replayed:
+                (<Task>task).run()
+        clock_gettime(CLOCK_MONOTONIC, &now)
+        self.done_ms = now.tv_sec * 1e3 + now.tv_nsec * 1e-6
+        return True
+
+    cdef bint advance(self) except -1:
+        """Run the queue up to and including this task, or as far as it will go."""
+        cdef Task first
+        while not self.done:
+            first = self.queue.tasks[0]
+            if not first.run():
+                return False
+            first.done = True
+            first.awaited = None
+            self.queue.tasks.popleft()
+        return True
+
+    cdef int finish(self) except -1:
+        while not self.advance():
+            time.sleep(NAP_SECONDS)
+        return 0
+
+
+@cython.no_gc
+cdef class Queue:
+    cdef object tasks
+    cdef int priority
+    cdef list capture
+
+    def __cinit__(self, int priority):
+        self.tasks = deque()
+        self.priority = priority
+
+
+cdef class HostBackend(Backend):
+    cdef object handles
+    cdef dict queues, events, graphs
+
+    def __init__(self):
+        self.ordinal = -1
+        self.name = "host"
+        self.lowest_priority, self.highest_priority = 0, -5
+        self.can_map = True
+        self.kernels = {}
+        for kernel in host_kernels():
+            self.kernels[kernel.first.decode()] = <uintptr_t>kernel.second
+        self.handles = count(PER_THREAD_STREAM + 1)
+        self.queues = {DEFAULT_STREAM: Queue(0), PER_THREAD_STREAM: Queue(0)}
+        self.events = {}
+        self.graphs = {}
+
+    cdef Queue queue(self, uintptr_t stream):
+        queue = self.queues.get(stream)
+        if queue is None:
+            raise ValueError(f"stream {stream:#x} has been destroyed")
+        return queue
+
+    cpdef int synchronize(self) except -1:
+        cdef Queue queue
+        for queue in list(self.queues.values()):
+            if queue.tasks:
+                (<Task>queue.tasks[-1]).finish()
+        return 0
+
+    cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL:
+        cdef void* address = NULL
+        if posix_memalign(&address, 256, nbytes):
+            return NULL
+        return <char*>address
+
+    cdef object free_bytes(self):
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    cdef int free(self, char* address, bint on_host) except -1:
+        free(address)
+        return 0
+
+    cdef uintptr_t create_stream(self, int priority) except 0:
+        stream = next(self.handles)
+        self.queues[stream] = Queue(priority)
+        return stream
+
+    cdef int destroy_stream(self, uintptr_t stream) except -1:
+        del self.queues[stream]
+        return 0
+
+    cdef object stream_priority(self, uintptr_t stream):
+        return self.queue(stream).priority if stream in self.queues else None
+
+    cdef bint is_capturing(self, uintptr_t stream) except -1:
+        return self.queue(stream).capture is not None
+
+    cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
+        cdef Queue queue = self.queue(stream)
+        cdef Task task = Task()
+        task.command = command[0]
+        if command.action == LAUNCH:
+            task.args = command.src[:command.nbytes]
+        elif command.action == REPLAY:
+            task.replayed = self.graphs[command.handle]
+        elif command.action == WAIT_EVENT:
+            task.awaited = self.events[command.handle]
+            if task.awaited.capture is not None:
+                # The stream joins the capture. A graph runs in the order it was captured in.
+                queue.capture = task.awaited.capture
+                task.command.action, task.awaited = NOTHING, None
+        if queue.capture is not None:
+            task.capture = queue.capture
+            if task.command.action != NOTHING:
+                queue.capture.append(task)
+        else:
+            while len(queue.tasks) >= QUEUE_DEPTH:
+                (<Task>queue.tasks[0]).finish()
+            task.queue = queue
+            queue.tasks.append(task)
+        if event:
+            self.events[event] = task
+        return 0
+
+    cdef uintptr_t create_event(self, bint timing) except 0:
+        return next(self.handles)
+
+    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
+        cdef Task task = self.events[event]
+        return task.advance() if hurry else task.done
+
+    cdef int wait(self, uintptr_t event) except -1:
+        return (<Task>self.events[event]).finish()
+
+    cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1:
+        return (<Task>self.events[end]).done_ms - (<Task>self.events[start]).done_ms
+
+    cdef int begin_capture(self, uintptr_t stream) except -1:
+        self.queue(stream).capture = []
+        return 0
+
+    cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
+        cdef Queue queue
+        cdef list capture = self.queue(stream).capture
+        for queue in list(self.queues.values()):
+            if queue.capture is capture:
+                queue.capture = None
+        for task in capture:
+            (<Task>task).capture = None
+        graph = next(self.handles)
+        self.graphs[graph] = capture
+        return graph
+
+    cdef int destroy_graph(self, uintptr_t graph) except -1:
+        del self.graphs[graph]
+        return 0

@@ -1,0 +1,37 @@
+cimport cython
+from libc.stdint cimport int64_t
+from libcpp.unordered_map cimport unordered_map
+from libcpp.vector cimport vector
+
+from ._stream cimport Timeline
+
+
+cdef class Pool
+
+
+cdef struct Block:
+    char* address
+    bint on_host
+
+
+@cython.final
+@cython.no_gc
+cdef class Allocation:
+    cdef Pool pool
+    cdef char* address
+    cdef int64_t nbytes
+    cdef bint on_host
+    cdef bint exported  # Another library has had the address.
+
+
+@cython.final
+cdef class Pool:
+    cdef readonly Timeline timeline
+    cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
+    cdef readonly int64_t spare_bytes
+    cdef readonly int64_t num_driver_allocations
+
+    cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim)
+    cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept
+    cpdef int trim(self) except -1
+    cpdef int trim_excess(self) except -1

@@ -1,0 +1,95 @@
+"""Device and pinned memory. A free waits for the whole GPU, so dropped memory is kept for reuse.
+
+Queued work owns its operands, so kvcuda has no work left on a dropped allocation, and any stream
+can have it next. But another library may have work queued on one that was exported. That is never
+reused, only freed, since the free waits for that work too.
+"""
+
+cimport cython
+
+# Spare memory past the first limit is freed when that is unlikely to wait, and past the second
+# by any allocation that is allowed to.
+cdef int64_t IDLE_SPARE_BYTES = 256 << 20
+cdef int64_t MAX_SPARE_BYTES = <int64_t>4 << 30
+cdef int64_t LEAST_COUNTED_BYTES = 64 << 10  # So that the limits bound the number of blocks too.
+
+
+cdef int64_t size_class(int64_t nbytes) noexcept:
+    """Round up, by at most a quarter or 2 MiB, so that similar requests share blocks."""
+    cdef int64_t step = 512
+    while step * 8 <= nbytes and step < 2 << 20:
+        step *= 2
+    return (max(nbytes, 1) + step - 1) // step * step
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Allocation:
+    def __dealloc__(self):
+        cdef int64_t key = 0 if self.exported else self.nbytes * 2 + self.on_host
+        if self.address:
+            self.pool.spare[key].push_back(Block(self.address, self.on_host))
+            self.pool.spare_bytes += max(self.nbytes, LEAST_COUNTED_BYTES)
+
+
+@cython.final
+cdef class Pool:
+    def __init__(self, Timeline timeline):
+        self.timeline = timeline
+
+    cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim):
+        """Without `may_trim`, only running out of memory makes this wait for the device."""
+        backend = self.timeline.backend
+        backend.check_process()
+        cdef Allocation allocation = Allocation.__new__(Allocation)
+        nbytes = size_class(nbytes)
+        allocation.pool, allocation.nbytes, allocation.on_host = self, nbytes, on_host
+        allocation.address = self.take_spare(nbytes, on_host)
+        if not allocation.address:
+            self.timeline.sweep()
+            allocation.address = self.take_spare(nbytes, on_host)
+        if allocation.address:
+            return allocation
+
+        if may_trim:
+            self.trim_excess()
+        self.num_driver_allocations += 1
+        allocation.address = backend.allocate(nbytes, on_host)
+        if not allocation.address and self.spare_bytes:
+            self.trim()
+            allocation.address = backend.allocate(nbytes, on_host)
+        if allocation.address:
+            return allocation
+        device = self.timeline.device
+        if on_host:
+            raise MemoryError(f"cannot pin {nbytes:,} bytes of host memory for {device}")
+        raise MemoryError(
+            f"{device} is out of memory: {nbytes:,} bytes are needed, and "
+            f"{backend.free_bytes():,} are free"
+        )
+
+    cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept:
+        cdef vector[Block]* blocks = &self.spare[nbytes * 2 + on_host]
+        if blocks.empty():
+            return NULL
+        address = blocks.back().address
+        blocks.pop_back()
+        self.spare_bytes -= max(nbytes, LEAST_COUNTED_BYTES)
+        return address
+
+    cpdef int trim(self) except -1:
+        """Free all spare memory. Waits for the device if there is any."""
+        cdef unordered_map[int64_t, vector[Block]] doomed
+        self.timeline.sweep()
+        doomed.swap(self.spare)  # Other threads run while a free waits.
+        self.spare_bytes = 0
+        for entry in doomed:
+            for block in entry.second:
+                self.timeline.backend.free(block.address, block.on_host)
+        return 0
+
+    cpdef int trim_excess(self) except -1:
+        if self.spare_bytes > (MAX_SPARE_BYTES if self.timeline.busy else IDLE_SPARE_BYTES):
+            self.trim()
+        return 0

@@ -1,0 +1,76 @@
+cimport cython
+from libc.stdint cimport int64_t, uintptr_t
+from libcpp.vector cimport vector
+
+from ._backend cimport Backend, Command
+
+
+cdef class Event
+cdef class Stream
+cdef class Timeline
+
+
+@cython.no_gc
+cdef class Region:
+    cdef uintptr_t low, high  # It lies within [low, high).
+    cdef Event ready  # Until this completes, another library may still be writing to it.
+
+
+@cython.final
+@cython.no_gc
+cdef class Event:
+    cdef Stream stream
+    cdef uintptr_t handle
+    cdef int64_t serial
+    cdef bint timing, retired, captured
+    cdef list capture  # The `capture` of its stream, if it was recorded into our own graph.
+    cdef tuple written, read
+
+    cdef int join(self) except -1
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Stream:
+    cdef Timeline timeline
+    cdef readonly uintptr_t handle
+    cdef readonly int priority
+    cdef bint owned
+    cdef object lender
+    cdef object pending  # Events of unfinished work, oldest first.
+    cdef int64_t last_serial
+    cdef int64_t credit
+    cdef cython.pymutex lock
+    cdef list capture  # Collects operands while our own graph captures the stream.
+    cdef object __weakref__
+
+    cdef bint is_capturing(self) except -1
+    cdef int refuse_capture(self, str what) except -1
+    cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=*)
+    cdef Event mark(self, tuple written, tuple read)
+    cdef int follow(self, Event event) except -1
+    cdef int follow_imports(self, tuple operands) except -1
+    cdef void count_loan(self, Region region) noexcept
+    cdef int sweep(self) except -1
+    cdef int retire(self, int64_t serial) except -1
+
+
+@cython.final
+cdef class Timeline:
+    cdef readonly Backend backend
+    cdef readonly object device
+    cdef readonly Stream default
+    cdef Stream copier  # For copies that have finished when their call returns.
+    cdef Stream exporter  # Named by CUDA Array Interface exports that have work pending.
+    cdef set busy
+    cdef dict borrowed
+    cdef vector[uintptr_t] spare_events[2]  # Without and with timing.
+    cdef readonly int num_captures
+    cdef int64_t num_sweeps
+
+    cpdef Stream create(self, int priority)
+    cpdef Stream borrow(self, theirs)
+    cdef Stream lend(self, uintptr_t handle, lender)
+    cpdef Stream resolve(self, stream)
+    cpdef int sweep(self) except -1
+    cdef list pending_on(self, Region region, bint reads)

@@ -1,0 +1,329 @@
+"""Streams, events, and the one rule of lifetime: queued work owns its operands.
+
+Everything that kvcuda queues goes through `Stream.submit`, which records an event after it. That
+event holds the operands until a later call finds it complete, so no thread has to watch. The same
+events say which queued work touches an array.
+"""
+
+import operator
+from collections import deque
+from threading import get_ident
+
+cimport cython
+from cpython.ref cimport Py_INCREF
+
+from ._backend cimport DEFAULT_STREAM, NOTHING, PER_THREAD_STREAM, WAIT_EVENT, new_command
+
+cdef enum:
+    # Asking after a finished event costs a third of a launch, so a stream asks once in this many
+    # calls. Each MiB that it keeps another library from reusing counts as a call.
+    SWEEP_CREDIT = 32
+    MAX_BORROWED = 256
+
+
+@cython.no_gc
+cdef class Region:
+    """An operand that occupies memory."""
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Event:
+    """A point in a stream's work. `Stream.record` makes one."""
+
+    def __init__(self):
+        raise TypeError("events come from Stream.record()")
+
+    def __dealloc__(self):
+        if self.handle:
+            self.stream.timeline.spare_events[self.timing].push_back(self.handle)
+
+    def done(self):
+        """Whether the work before this point has finished. Never blocks."""
+        refuse_captured(self)
+        if not self.retired and self.stream.timeline.backend.is_done(self.handle, True):
+            self.stream.retire(self.serial)
+        return self.retired
+
+    def synchronize(self):
+        """Block until the work before this point has finished."""
+        refuse_captured(self)
+        self.join()
+        self.stream.timeline.sweep()
+
+    def elapsed_ms(self, Event start not None):
+        """Milliseconds from `start` to this event, after waiting for both."""
+        if not (self.timing and start.timing):
+            raise ValueError("elapsed_ms needs two events from record(timing=True)")
+        if start.stream.timeline is not self.stream.timeline:
+            raise ValueError(f"start is on {start.stream.device}, not on {self.stream.device}")
+        start.synchronize()
+        self.synchronize()
+        return self.stream.timeline.backend.elapsed_ms(start.handle, self.handle)
+
+    cdef int join(self) except -1:
+        if not self.retired:
+            self.stream.timeline.backend.wait(self.handle)
+            self.stream.retire(self.serial)
+        return 0
+
+
+cdef int refuse_captured(Event event) except -1:
+    if event.captured:
+        raise RuntimeError("this event was recorded into a CUDA graph, so the host cannot see it")
+    return 0
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Stream:
+    """An ordered queue of work. `Device.stream` and `Device.borrow_stream` make one."""
+
+    def __init__(self):
+        raise TypeError("streams come from Device.stream() or Device.borrow_stream()")
+
+    def __dealloc__(self):
+        if self.owned:
+            self.timeline.backend.destroy_stream(self.handle)
+
+    def __repr__(self):
+        return f"Stream({self.handle:#x}, priority={self.priority}, device={self.device})"
+
+    def __cuda_stream__(self):
+        return 0, self.handle
+
+    @property
+    def device(self):
+        return self.timeline.device
+
+    def record(self, *, bint timing=False):
+        """An event that completes once all work queued so far has."""
+        command = new_command(NOTHING)
+        return self.submit(&command, (), (), timing)
+
+    def wait(self, awaited):
+        """Make later work wait for an event, a transfer, or what another stream has queued."""
+        if isinstance(awaited, Stream):
+            awaited = awaited.record()
+        awaited = getattr(awaited, "event", awaited)
+        if not isinstance(awaited, Event):
+            raise TypeError(f"can wait for an Event, a Stream or a transfer, not {type(awaited)}")
+        cdef Event event = awaited
+        if event.stream.timeline.backend.ordinal < 0 or self.timeline.backend.ordinal < 0:
+            if event.stream.timeline is not self.timeline:
+                raise ValueError(f"the event is on {event.stream.device}, not on {self.device}")
+        if not event.captured:
+            self.refuse_capture("a wait for an event from outside the graph")
+        elif event.stream.is_capturing():
+            self.capture = event.capture  # The wait draws this stream into the capture.
+            if self.capture is not None:
+                self.capture.append(self)
+        else:
+            raise RuntimeError("this event belongs to a CUDA graph whose capture has ended")
+        self.follow(event)
+
+    def synchronize(self):
+        """Block until all work queued so far has finished, whoever queued it."""
+        self.refuse_capture("synchronize()")
+        self.record().synchronize()
+
+    cdef bint is_capturing(self) except -1:
+        return self.timeline.backend.is_capturing(self.handle)
+
+    cdef int refuse_capture(self, str what) except -1:
+        if self.is_capturing():
+            raise RuntimeError(f"{what} cannot be captured in a CUDA graph")
+        return 0
+
+    cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=False):
+        """Queue a command, and keep `written` and `read` alive until it has run.
+
+        Under capture nothing runs yet, so our own graph keeps them, and someone else's leaves that
+        to its user. The result is then None, unless the command was only to record it.
+        """
+        cdef Timeline timeline = self.timeline
+        cdef Backend backend = timeline.backend
+        cdef bint capturing = backend.is_capturing(self.handle)
+        self.follow_imports(written)
+        self.follow_imports(read)
+        if capturing and command.action != NOTHING:
+            backend.submit(self.handle, command, 0)
+            if self.capture is not None:
+                self.capture.append((written, read))
+            return None
+
+        cdef Event event = Event.__new__(Event)
+        cdef vector[uintptr_t]* spare = &timeline.spare_events[timing]
+        event.stream, event.timing = self, timing
+        if spare.empty():
+            event.handle = backend.create_event(timing)
+        else:
+            event.handle = spare.back()
+            spare.pop_back()
+        if capturing:
+            event.captured, event.capture = True, self.capture
+            backend.submit(self.handle, command, event.handle)
+            return event
+
+        event.written, event.read = written, read
+        with self.lock:  # The backend lets other threads run, and `pending` must stay in order.
+            backend.submit(self.handle, command, event.handle)
+            self.last_serial += 1
+            event.serial = self.last_serial
+            self.pending.append(event)
+            timeline.busy.add(self)
+        self.credit -= 1
+        if self.credit <= 0:
+            timeline.num_sweeps += 1  # Now and then, streams that get no calls need one too.
+            timeline.sweep() if timeline.num_sweeps % 8 == 0 else self.sweep()
+        return event
+
+    cdef Event mark(self, tuple written, tuple read):
+        """Count what is queued already, by anyone, as using these operands."""
+        command = new_command(NOTHING)
+        return self.submit(&command, written, read)
+
+    cdef int follow(self, Event event) except -1:
+        """Make later work wait for `event`."""
+        if event.retired or event.stream is self:
+            return 0
+        if not event.captured and self.is_capturing():
+            return event.join()  # A graph cannot wait for it, but its replays all come later.
+        command = new_command(WAIT_EVENT)
+        command.handle = event.handle
+        return self.timeline.backend.submit(self.handle, &command, 0)
+
+    cdef int follow_imports(self, tuple operands) except -1:
+        for operand in operands:
+            if isinstance(operand, Region) and (<Region>operand).ready is not None:
+                event = (<Region>operand).ready
+                if event.retired or self.timeline.backend.is_done(event.handle, False):
+                    (<Region>operand).ready = None
+                else:
+                    self.follow(event)
+        return 0
+
+    cdef void count_loan(self, Region region) noexcept:
+        self.credit -= (region.high - region.low) >> 20
+
+    cdef int sweep(self) except -1:
+        """Let go of finished work, found by looking back from the newest in growing steps."""
+        cdef Event event
+        cdef Py_ssize_t back = 1, count = len(self.pending)
+        self.credit = SWEEP_CREDIT
+        while count:
+            event = self.pending[max(count - back, 0)]
+            if self.timeline.backend.is_done(event.handle, False):
+                return self.retire(event.serial)
+            if back >= count:
+                break
+            back *= 4
+        return 0
+
+    cdef int retire(self, int64_t serial) except -1:
+        """Drop the operands of work up to `serial`. Their destructors may call kvcuda again."""
+        cdef Event event
+        while self.pending:
+            event = self.pending[0]
+            if event.serial > serial:
+                return 0
+            self.pending.popleft()
+            event.retired = True
+            event.written = event.read = None
+        self.timeline.busy.discard(self)
+        return 0
+
+
+cdef uintptr_t handle_of(stream) except 0:
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        _, stream = protocol()
+    if isinstance(stream, bool) or not hasattr(type(stream), "__index__"):
+        raise TypeError(
+            "stream must be a Stream, a raw handle or an object with __cuda_stream__, "
+            f"not {type(stream)}"
+        )
+    handle = operator.index(stream)
+    if not 0 <= handle < 1 << 64:
+        raise ValueError(f"stream is {handle}, which is no handle")
+    return handle or DEFAULT_STREAM
+
+
+cdef inline bint touches(tuple operands, Region region) noexcept:
+    for operand in operands:
+        if isinstance(operand, Region):
+            if (<Region>operand).low < region.high and region.low < (<Region>operand).high:
+                return True
+    return False
+
+
+@cython.final
+cdef class Timeline:
+    """All the work that kvcuda has queued on one device."""
+
+    def __init__(self, Backend backend, device):
+        Py_INCREF(self)  # Never torn down: at exit, queued work still needs its operands.
+        self.backend, self.device = backend, device
+        self.busy, self.borrowed = set(), {}
+        self.default = self.lend(DEFAULT_STREAM, None)
+        self.copier = self.create(backend.highest_priority)
+
+    cpdef Stream create(self, int priority):
+        stream = self.lend(self.backend.create_stream(priority), None)
+        stream.owned = True
+        return stream
+
+    cpdef Stream borrow(self, theirs):
+        """A Stream that keeps `theirs` alive."""
+        if theirs is None or isinstance(theirs, Stream):
+            return self.resolve(theirs)
+        return self.lend(handle_of(theirs), theirs)
+
+    cdef Stream lend(self, uintptr_t handle, lender):
+        priority = self.backend.stream_priority(handle)
+        if priority is None:
+            raise ValueError(f"stream {handle:#x} is not a stream of {self.device}")
+        cdef Stream stream = Stream.__new__(Stream)
+        stream.timeline, stream.handle, stream.priority = self, handle, priority
+        stream.lender = lender
+        stream.pending = deque()
+        stream.credit = SWEEP_CREDIT
+        return stream
+
+    cpdef Stream resolve(self, stream):
+        """The Stream for a call's `stream=`, good for as long as the argument is."""
+        if type(stream) is Stream:
+            if (<Stream>stream).timeline is not self:
+                raise ValueError(f"stream is on {stream.device}, but the work is on {self.device}")
+            return <Stream>stream
+        if stream is None:
+            return self.default
+        cdef uintptr_t handle = handle_of(stream)
+        if handle == DEFAULT_STREAM:
+            return self.default
+        key = (handle, get_ident()) if handle == PER_THREAD_STREAM else handle
+        known = self.borrowed.get(key)
+        if known is None:
+            if len(self.borrowed) >= MAX_BORROWED:
+                self.borrowed.clear()
+            known = self.borrowed[key] = self.lend(handle, None)
+        return known
+
+    cpdef int sweep(self) except -1:
+        for stream in tuple(self.busy):
+            (<Stream>stream).sweep()
+        return 0
+
+    cdef list pending_on(self, Region region, bint reads):
+        """Events that cover all queued writes to a region, and with `reads` all its reads too."""
+        cdef Event event
+        found = []
+        if region.low == region.high:
+            return found
+        for stream in tuple(self.busy):
+            for event in reversed((<Stream>stream).pending):
+                if touches(event.written, region) or reads and touches(event.read, region):
+                    found.append(event)
+                    break
+        return found

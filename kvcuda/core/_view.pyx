@@ -1,0 +1,254 @@
+"""Strided memory with an owner. The public ndarray adds its methods to this."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+
+cimport cython
+from cpython.number cimport PyIndex_Check
+from cpython.slice cimport PySlice_GetIndicesEx
+from libc.stdint cimport INT64_MAX, uintptr_t
+from libc.string cimport memcpy
+
+from ._integers cimport read_int
+from ._memory cimport Allocation
+
+cdef int64_t MAX_BYTES = <int64_t>1 << 60
+
+
+cdef int check_rank(Py_ssize_t rank) except -1:
+    if rank > MAX_DIMS:
+        raise ValueError(f"an array has at most {<int>MAX_DIMS} dimensions, not {rank}")
+    return 0
+
+
+@cython.no_gc
+cdef class View(Region):
+    """A view never changes once it is handed out, so `index` and the like act on a new copy."""
+
+    cdef int allocate(self, Pool pool, shape, DType element, Memory place, bint may_trim) except -1:
+        self.pool, self.element, self.place = pool, element, place
+        self.set_shape(shape)
+        self.set_compact_strides()
+        cdef Allocation allocation = pool.allocate(
+            self.count() * element.itemsize, place != DEVICE, may_trim
+        )
+        self.owner, self.data = allocation, allocation.address
+        self.set_bounds()
+        return 0
+
+    cdef void share(self, View other) noexcept:
+        self.pool, self.owner, self.ready = other.pool, other.owner, other.ready
+        self.data, self.low, self.high = other.data, other.low, other.high
+        self.element, self.place, self.frozen = other.element, other.place, other.frozen
+        self.rank = other.rank
+        memcpy(self.extent, other.extent, sizeof(self.extent))
+        memcpy(self.stride, other.stride, sizeof(self.stride))
+
+    cdef int set_shape(self, shape) except -1:
+        cdef int64_t room = MAX_BYTES
+        check_rank(len(shape))
+        self.rank = len(shape)
+        for axis in range(self.rank):
+            self.extent[axis] = read_int(shape[axis], "a size in shape", 0, INT64_MAX)
+            room //= max(self.extent[axis], 1)
+        if room < self.element.itemsize:
+            raise ValueError(f"shape {tuple(shape)} is larger than any memory")
+        return 0
+
+    cdef void set_compact_strides(self) noexcept:
+        cdef int64_t stride = self.element.itemsize
+        for axis in reversed(range(self.rank)):
+            self.stride[axis] = stride
+            stride *= max(self.extent[axis], 1)
+
+    cdef void set_bounds(self) noexcept:
+        self.low = self.high = <uintptr_t>self.data
+        if self.count():
+            self.high += self.element.itemsize
+            for axis in range(self.rank):
+                if self.stride[axis] < 0:
+                    self.low += self.stride[axis] * (self.extent[axis] - 1)
+                else:
+                    self.high += self.stride[axis] * (self.extent[axis] - 1)
+
+    cdef int64_t count(self) noexcept:
+        cdef int64_t count = 1
+        for axis in range(self.rank):
+            count *= self.extent[axis]
+        return count
+
+    cdef tuple get_shape(self):
+        return tuple([self.extent[axis] for axis in range(self.rank)])
+
+    cdef tuple get_strides(self):
+        return tuple([self.stride[axis] for axis in range(self.rank)])
+
+    cdef bint is_compact(self) noexcept:
+        cdef int64_t stride = self.element.itemsize
+        for axis in reversed(range(self.rank)):
+            if self.extent[axis] != 1 and self.stride[axis] != stride:
+                return self.count() == 0
+            stride *= self.extent[axis]
+        return True
+
+    cdef int require_writable(self, str name) except -1:
+        """Refuse a read-only view, and one whose elements may share memory."""
+        cdef int64_t reach
+        if self.frozen:
+            raise ValueError(f"{name} is read-only, but kvcuda would write to it")
+        if self.is_compact():
+            return 0
+        for axis in range(self.rank):
+            reach = self.element.itemsize  # Of all the axes inside this one.
+            for other in range(self.rank):
+                if other != axis and abs(self.stride[other]) <= abs(self.stride[axis]):
+                    reach += abs(self.stride[other]) * (self.extent[other] - 1)
+            if self.extent[axis] > 1 and abs(self.stride[axis]) < reach:
+                raise ValueError(
+                    f"{name} overlaps itself (shape {self.get_shape()}, strides "
+                    f"{self.get_strides()} bytes), but kvcuda would write to it"
+                )
+        return 0
+
+    cdef int require_reachable(self, str name) except -1:
+        if self.place != DEVICE and not self.pool.timeline.backend.can_map:
+            raise ValueError(
+                f"{name} is in host memory, which kernels on {self.pool.timeline.device} cannot "
+                "reach; copy it to the device first"
+            )
+        return 0
+
+    cdef object host_array(self):
+        """A NumPy view of memory that the host can reach. It waits for nothing."""
+        if not self.count():
+            return np.empty(self.get_shape(), self.element.numpy)
+        interface = {
+            "version": 3,
+            "data": (<uintptr_t>self.data, bool(self.frozen)),
+            "shape": self.get_shape(),
+            "strides": self.get_strides(),
+            "typestr": f"u{self.element.itemsize}",
+        }
+        holder = SimpleNamespace(__array_interface__=interface, owner=self.owner)
+        return np.asarray(holder).view(self.element.numpy)
+
+    cdef int index(self, key) except -1:
+        cdef tuple keys = key if isinstance(key, tuple) else (key,)
+        cdef int64_t extent[MAX_DIMS]
+        cdef int64_t stride[MAX_DIMS]
+        cdef Py_ssize_t start = 0, stop = 0, step = 0, length = 0
+        cdef int axis = 0, unnamed = self.rank, ellipses = 0
+        for key in keys:
+            ellipses += key is Ellipsis
+            unnamed -= key is not Ellipsis and key is not None
+        if unnamed < 0 or ellipses > 1:
+            raise IndexError(f"too many indices for shape {self.get_shape()}: {keys}")
+        memcpy(extent, self.extent, sizeof(extent))
+        memcpy(stride, self.stride, sizeof(stride))
+        self.rank = 0
+        for key in keys if ellipses else keys + (Ellipsis,):
+            if key is Ellipsis:
+                for _ in range(unnamed):
+                    push_axis(self, extent[axis], stride[axis])
+                    axis += 1
+                continue
+            if key is None:
+                push_axis(self, 1, 0)
+                continue
+            if isinstance(key, slice):
+                PySlice_GetIndicesEx(key, extent[axis], &start, &stop, &step, &length)
+                push_axis(self, length, stride[axis] * (step if length > 1 else 1))
+                start = start if length else 0
+            elif PyIndex_Check(key) and not isinstance(key, (bool, np.ndarray)):
+                if not -extent[axis] <= key < extent[axis]:
+                    raise IndexError(f"index {key} is outside axis {axis} of size {extent[axis]}")
+                start = key
+                start += extent[axis] if start < 0 else 0
+            else:
+                raise TypeError(f"an index must be an integer, a slice, None or ..., not {key!r}")
+            self.data += start * stride[axis]
+            axis += 1
+        self.set_bounds()
+        return 0
+
+    cdef int permute(self, axes) except -1:
+        order = [read_int(axis, "axis", -self.rank, self.rank - 1) % self.rank for axis in axes]
+        if sorted(order) != list(range(self.rank)):
+            raise ValueError(f"axes {tuple(axes)} must name each of {self.rank} axes once")
+        shape, strides = self.get_shape(), self.get_strides()
+        for axis in range(self.rank):
+            self.extent[axis], self.stride[axis] = shape[order[axis]], strides[order[axis]]
+        return 0
+
+    cdef int regroup(self, shape) except -1:
+        cdef View old = View.__new__(View)
+        old.share(self)
+        sizes = [read_int(size, "a size in shape", -1, INT64_MAX) for size in shape]
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            sizes[sizes.index(-1)] = old.count() // -math.prod(sizes)
+        if -1 in sizes or math.prod(sizes) != old.count():
+            raise ValueError(f"cannot reshape {old.get_shape()} to {tuple(shape)}")
+        self.set_shape(sizes)
+        self.set_compact_strides()
+        if old.is_compact():
+            return 0
+        # From the inside out, each new axis takes its elements from a run of evenly spaced ones.
+        cdef int64_t left = 1, stride = self.element.itemsize
+        cdef int source = old.rank
+        for axis in reversed(range(self.rank)):
+            while left % self.extent[axis]:
+                source -= 1
+                if left == 1:
+                    stride = old.stride[source]
+                elif old.extent[source] != 1 and old.stride[source] != stride * left:
+                    raise ValueError(
+                        f"cannot view shape {old.get_shape()} with strides {old.get_strides()} as "
+                        f"{self.get_shape()}; copy() it first"
+                    )
+                left *= old.extent[source]
+            self.stride[axis] = stride
+            stride *= self.extent[axis]
+            left //= self.extent[axis]
+        return 0
+
+    cdef int retype(self, DType element) except -1:
+        cdef int last = self.rank - 1, before = self.element.itemsize, after = element.itemsize
+        cdef int64_t bits = <int64_t>self.data
+        if before != after:
+            if last < 0 or self.extent[last] > 1 and self.stride[last] != before:
+                raise ValueError(f"viewing {self.element} as {element} needs a compact last axis")
+            for axis in range(last):
+                bits |= self.stride[axis] if self.extent[axis] > 1 else 0
+            if (bits if self.count() else 0) % after or self.extent[last] * before % after:
+                raise ValueError(
+                    f"cannot view {self.element} of shape {self.get_shape()} as {element}: its "
+                    f"address, strides and last axis must be multiples of {after} bytes"
+                )
+            for axis in range(last):
+                self.stride[axis] -= self.stride[axis] % after
+            self.extent[last], self.stride[last] = self.extent[last] * before // after, after
+        self.element = element
+        return 0
+
+    cdef int broadcast(self, View target, str name) except -1:
+        shape, strides = self.get_shape(), self.get_strides()
+        cdef int missing = target.rank - self.rank
+        if missing < 0 or any(
+            [size not in (1, target.extent[missing + axis]) for axis, size in enumerate(shape)]
+        ):
+            raise ValueError(f"{name} has shape {shape}, which does not fit {target.get_shape()}")
+        self.rank = target.rank
+        for axis in range(target.rank):
+            self.extent[axis] = target.extent[axis]
+            repeated = axis < missing or shape[axis - missing] == 1
+            self.stride[axis] = 0 if repeated else strides[axis - missing]
+        return 0
+
+
+cdef int push_axis(View view, int64_t extent, int64_t stride) except -1:
+    check_rank(view.rank + 1)
+    view.extent[view.rank], view.stride[view.rank] = extent, stride
+    view.rank += 1
+    return 0

@@ -1,0 +1,1 @@
+"""The paged cache, and the block table that indexes it."""

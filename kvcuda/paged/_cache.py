@@ -1,0 +1,231 @@
+"""Making a paged cache, or wrapping the runtime's. `_ops` has the calls that run every step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..core._device import Device, DeviceLike
+from ..core._integers import read_int
+from ..core._interop import device_of
+from ..core._ndarray import asarray, ndarray, zeros
+from ._ops import SCALE_RANGE, CacheOps
+from ._spec import MAX_INDEX, CacheSpec, axes_of
+
+if TYPE_CHECKING:
+    from ..core._stream import StreamLike
+
+_ALIGNMENT = 256
+
+
+class PagedCache(CacheOps):
+    """The K and V of every layer, in blocks. Slot = block * block_size + offset.
+
+    `null_block` reserves a block for padding, which is never written. An fp8 cache holds values
+    divided by their scale: a number, or an array by layer or by layer and head. A scale array on
+    the device is read at each launch.
+    """
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        num_blocks: int,
+        *,
+        device: DeviceLike,
+        layout: str = "NHD",
+        null_block: int | None = None,
+        k_scale: Any = 1.0,
+        v_scale: Any = 1.0,
+    ) -> None:
+        if not isinstance(spec, CacheSpec):
+            raise TypeError(f"spec must be a CacheSpec, not {type(spec)}")
+        self._describe(spec, num_blocks, Device(device), layout, null_block)
+        scales = self._read_scales(k_scale, v_scale, None)
+        widths = [spec.head_dim] if spec.latent_dim else [spec.head_dim, spec.v_head_dim]
+        shapes = [self._shape(width) for width in widths]
+        step = _ALIGNMENT // spec.dtype.itemsize
+        rooms = [-(-math.prod(shape) // step) * step for shape in shapes]
+        memory = zeros((spec.num_layers, sum(rooms)), spec.dtype, device=self._device)
+        parts = [
+            [layer[start : start + math.prod(shape)].reshape(shape) for layer in memory]
+            for start, shape in zip((0, rooms[0]), shapes, strict=False)
+        ]
+        self._adopt(parts, scales)
+
+    @classmethod
+    def wrap(
+        cls,
+        keys: Sequence[Any],
+        values: Sequence[Any] | None,
+        *,
+        layout: str = "NHD",
+        null_block: int | None = None,
+        k_scale: Any = 1.0,
+        v_scale: Any = 1.0,
+        latent_dim: int | None = None,
+        stream: StreamLike = None,
+    ) -> PagedCache:
+        """A cache over the runtime's own arrays, one a layer, with any page, token and head strides.
+
+        For MLA, give `latent_dim` and None as `values`. `stream` is as for `asarray`.
+        """
+        axes = axes_of(layout)
+        if (values is None) != (latent_dim is not None):
+            raise ValueError("give either values, or for MLA values=None and a latent_dim")
+        named = {"keys": keys} if values is None else {"keys": keys, "values": values}
+        parts = [_import_layers(arrays, name, axes, stream) for name, arrays in named.items()]
+        first = parts[0][0]
+        size = dict(zip(axes, first.shape, strict=True))
+        spec = CacheSpec(
+            len(parts[0]),
+            size["H"],
+            size["D"],
+            size["N"],
+            first.dtype,
+            v_head_dim=None if values is None else parts[1][0].shape[-1],
+            latent_dim=latent_dim,
+        )
+        self = cls.__new__(cls)
+        self._describe(spec, size["P"], first.device, layout, null_block)
+        for name, layers in zip(named, parts, strict=True):
+            self._check_layers(layers, name)
+        self._adopt(parts, self._read_scales(k_scale, v_scale, stream))
+        return self
+
+    def __repr__(self) -> str:
+        return (
+            f"PagedCache({self.spec}, num_blocks={self.num_blocks}, device={self.device}, "
+            f"layout={self.layout!r})"
+        )
+
+    @property
+    def spec(self) -> CacheSpec:
+        return self._spec
+
+    @property
+    def num_blocks(self) -> int:
+        return self._num_blocks
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def layout(self) -> str:
+        return self._layout
+
+    @property
+    def null_block(self) -> int | None:
+        return self._null_block
+
+    @property
+    def keys(self) -> tuple[ndarray, ...]:
+        """Each layer's K, in the cache's layout. For MLA, the whole row."""
+        return self._keys
+
+    @property
+    def values(self) -> tuple[ndarray, ...]:
+        """Each layer's V. For MLA, a view of the latent within `keys`."""
+        return self._values
+
+    def _describe(
+        self, spec: CacheSpec, num_blocks: int, device: Device, layout: str, null_block: int | None
+    ) -> None:
+        self._spec, self._device, self._layout = spec, device, layout
+        self._axes = axes_of(layout)
+        self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX // spec.block_size)
+        if null_block is not None:
+            null_block = read_int(null_block, "null_block", 0, self._num_blocks - 1)
+        self._null_block = null_block
+
+    def _shape(self, width: int) -> tuple[int, ...]:
+        spec = self._spec
+        size = {"P": self._num_blocks, "N": spec.block_size, "H": spec.num_kv_heads, "D": width}
+        return tuple(size[axis] for axis in self._axes)
+
+    def _check_layers(self, layers: list[ndarray], name: str) -> None:
+        spec = self._spec
+        shape = self._shape(spec.head_dim if name == "keys" else spec.v_head_dim)
+        if len(layers) != spec.num_layers:
+            raise ValueError(f"{name} has {len(layers)} layers, but keys has {spec.num_layers}")
+        for i, layer in enumerate(layers):
+            if layer.device is not self._device:
+                raise ValueError(f"{name}[{i}] is on {layer.device}, but keys[0] on {self._device}")
+            if layer.dtype != spec.dtype:
+                raise TypeError(f"{name}[{i}] is {layer.dtype}, but keys[0] is {spec.dtype}")
+            if layer.shape != shape:
+                raise ValueError(f"{name}[{i}] has shape {layer.shape}, but must have {shape}")
+
+    def _read_scales(self, k_scale: Any, v_scale: Any, stream: StreamLike) -> list[ndarray]:
+        if self._spec.latent_dim:
+            if not _is_one(v_scale):
+                raise ValueError("an MLA cache has one row, so it takes k_scale but no v_scale")
+            return [self._read_scale(k_scale, "k_scale", stream)] * 2
+        return [
+            self._read_scale(k_scale, "k_scale", stream),
+            self._read_scale(v_scale, "v_scale", stream),
+        ]
+
+    def _read_scale(self, scale: Any, name: str, stream: StreamLike) -> ndarray:
+        """A float32 array on the device that broadcasts to [layers, heads]."""
+        spec = self._spec
+        if spec.dtype.itemsize != 1 and not _is_one(scale):
+            raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
+        found = device_of(scale, name)
+        if found is not self._device and (found is None or found.ordinal is None):
+            with np.errstate(over="ignore"):
+                scale = np.asarray(scale, np.float32)
+            low, high = SCALE_RANGE
+            if (bad := scale[~((scale >= low) & (scale <= high))]).size:
+                raise ValueError(f"{name} is {bad[0]}, but must be from {low:.3g} to {high:.3g}")
+        array = asarray(scale, device=self._device, stream=stream)
+        if array.dtype != np.float32:
+            raise TypeError(f"{name} on the device is {array.dtype}, but must be float32")
+        layers, heads = spec.num_layers, spec.num_kv_heads
+        shape = (*array.shape, 1, 1)
+        if array.ndim > 2 or shape[0] not in (1, layers) or shape[1] not in (1, heads):
+            raise ValueError(
+                f"{name} has shape {array.shape}, but must be a number, or have shape ({layers},) "
+                f"by layer or ({layers}, {heads}) by layer and head"
+            )
+        return array.reshape(shape[:2])
+
+    def _adopt(self, parts: list[list[ndarray]], scales: list[ndarray]) -> None:
+        """Take each layer's K, and unless this is MLA its V."""
+        order = [self._axes.index(axis) for axis in "PNHD"]
+        planes = {
+            f"{name}[{i}]": layer.transpose(order)
+            for name, layers in zip(("keys", "values"), parts, strict=False)
+            for i, layer in enumerate(layers)
+        }
+        k, v = ([layer.transpose(order) for layer in part] for part in (parts[0], parts[-1]))
+        self._keys, self._values = tuple(parts[0]), tuple(parts[-1])
+        if split := self._spec.latent_dim:
+            k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
+            self._values = tuple(row[..., :split] for row in self._keys)
+        self._bind(planes, k, v, scales[0], scales[1], self._null_block)
+
+
+def _is_one(scale: Any) -> bool:
+    return isinstance(scale, int | float | np.number) and bool(scale == 1)
+
+
+def _import_layers(arrays: Any, name: str, axes: str, stream: StreamLike) -> list[ndarray]:
+    if not hasattr(arrays, "__len__") or not len(arrays):
+        raise ValueError(f"{name} must hold one array a layer, but is {arrays!r}")
+    layers = []
+    for i, array in enumerate(arrays):
+        if device_of(array, f"{name}[{i}]") is None:
+            raise TypeError(
+                f"{name}[{i}] must be an array on a device, such as one from kv.asarray: "
+                f"{type(array)} would be copied, and the writes lost"
+            )
+        layers.append(asarray(array, stream=stream))
+        if layers[i].ndim != len(axes):
+            raise ValueError(
+                f"{name}[{i}] has shape {layers[i].shape}, but a layer is [{', '.join(axes)}]"
+            )
+    return layers

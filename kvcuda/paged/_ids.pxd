@@ -1,0 +1,22 @@
+cimport cython
+from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
+
+from ..core._memory cimport Pool
+from ..core._stream cimport Stream
+from ..core._view cimport View
+
+
+@cython.final
+@cython.no_gc
+cdef class Ids:
+    cdef Pool pool
+    cdef int64_t count
+    cdef vector[int64_t] host  # Empty if they were given on the device.
+    cdef View device
+
+    cdef View on_device(self, Stream stream)
+
+
+cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit)
+cdef int refuse_repeats(Ids ids, str name, int64_t null_block, int64_t per_block) except -1

@@ -1,0 +1,382 @@
+"""The cache's calls that run every step: checking their arguments, and launching their kernels."""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uintptr_t
+from libcpp.algorithm cimport binary_search, sort
+from libcpp.vector cimport vector
+
+from ..core._args cimport (
+    CONVERT_WIDTH,
+    COPY_BLOCKS_UNROLL,
+    E5M2,
+    MAX_INDEX,
+    MAX_SCALE,
+    MIN_SCALE,
+    RAW,
+    BlockIds,
+    CopyBlocksArgs,
+    Faults,
+    Plane,
+    RowArgs,
+    RowPart,
+    make_divisor,
+    widest_vector,
+)
+from ..core._backend cimport new_launch
+from ..core._copy cimport clear, download
+from ..core._dtypes cimport DType, as_dtype
+from ..core._integers cimport read_int
+from ..core._interop cimport as_input, as_output
+from ..core._memory cimport Pool
+from ..core._ndarray cimport alias, ndarray
+from ..core._stream cimport Stream
+from ..core._view cimport DEVICE, View
+from ._ids cimport Ids, read_ids, refuse_repeats
+
+from ..core._ndarray import asarray, zeros
+
+SCALE_RANGE = MIN_SCALE, MAX_SCALE
+
+cdef tuple FORMAT_NAMES = ("raw", "float32", "float16", "bfloat16", "e4m3", "e5m2")
+cdef object FLOAT32 = np.dtype(np.float32)
+
+cdef enum:
+    STORE, GATHER
+
+cdef enum:
+    # Small launches finish sooner spread over more multiprocessors, large ones with fewer blocks.
+    FEW_THREADS = 128
+    MANY_THREADS = 256
+    MANY_VECTORS = 32768
+    MAX_GRID_Z = 65535
+
+
+@cython.final
+cdef class Layer:
+    """What a launch needs of one layer, worked out once."""
+
+    cdef RowPart k, v
+    cdef int64_t alignment_bits  # Every address, stride and length in bytes, ORed together.
+    cdef tuple arrays, arrays_and_faults
+
+
+cdef inline int64_t stride_of(View view, int axis) noexcept:
+    """An axis of one element may have any stride, which must not narrow the vectors."""
+    return view.stride[axis] if view.extent[axis] > 1 else 0
+
+
+cdef int64_t describe_cache(RowPart* part, View cache, View scales, int layer) noexcept:
+    part.cache = cache.data
+    part.token_stride_bytes, part.head_stride_bytes = stride_of(cache, 1), stride_of(cache, 2)
+    part.page_gap_bytes = stride_of(cache, 0) - cache.extent[1] * part.token_stride_bytes
+    part.scales = <float*>(scales.data + layer * stride_of(scales, 0))
+    part.scale_stride = stride_of(scales, 1) // <int>sizeof(float)
+    return alignment_bits(cache)
+
+
+cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
+    part.rows = rows.data
+    part.row_token_stride_bytes = stride_of(rows, 0)
+    part.row_head_stride_bytes = stride_of(rows, 1) if rows.rank == 3 else 0
+    return alignment_bits(rows)
+
+
+cdef int64_t alignment_bits(View view) noexcept:
+    cdef int64_t bits = <int64_t>view.data | view.extent[view.rank - 1] * view.element.itemsize
+    for axis in range(view.rank - 1):
+        bits |= stride_of(view, axis)
+    return bits
+
+
+cdef int require_compact_heads(View view, str name) except -1:
+    cdef int last = view.rank - 1
+    if view.extent[last] > 1 and view.stride[last] != view.element.itemsize and view.count():
+        raise ValueError(
+            f"{name} has a stride of {view.stride[last] // view.element.itemsize} elements along "
+            "a head, but must have 1"
+        )
+    return view.require_reachable(name)
+
+
+cdef Plane describe_plane(View view, int64_t vector_bytes) noexcept:
+    """Walk a page in the order of memory, whatever the layout."""
+    cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
+    cdef int inner = 3 - outer
+    cdef int64_t run_vectors = view.extent[3] * view.element.itemsize // vector_bytes
+    cdef Plane plane
+    plane.base, plane.page_stride_bytes = view.data, stride_of(view, 0)
+    plane.outer_stride_bytes = stride_of(view, outer)
+    plane.inner_stride_bytes = stride_of(view, inner)
+    plane.run_vectors, plane.inner = make_divisor(run_vectors), make_divisor(view.extent[inner])
+    plane.page_vectors = run_vectors * view.extent[1] * view.extent[2]
+    return plane
+
+
+cdef class CacheOps:
+    """The base of PagedCache."""
+
+    cdef Pool pool
+    cdef DType element
+    cdef int64_t heads, k_width, v_width, block_size, block_count, page_vectors
+    cdef bint is_mla
+    cdef list layers
+    cdef View faults, k_scales, v_scales, planes
+    cdef tuple everything
+    cdef RowArgs row_args
+    cdef CopyBlocksArgs copy_args
+    cdef uintptr_t copy_kernel
+    cdef uintptr_t any_kernel[2]  # By operation.
+    cdef uintptr_t whole_vector_kernel[2][E5M2 + 1]  # By operation and row format.
+
+    def _bind(self, dict planes, list k, list v, View k_scales, View v_scales, null_block):
+        """All arrays are [P, N, H, D]. `planes` has each piece of memory once, by its name."""
+        cdef View first = k[0], plane
+        cdef Layer layer
+        starts = {}
+        for name, plane in planes.items():
+            plane.require_writable(name)
+            require_compact_heads(plane, name)
+            if (other := starts.setdefault(<uintptr_t>plane.data, name)) != name:
+                raise ValueError(f"{name} and {other} are the same memory")
+        k_scales.require_reachable("k_scale")
+        v_scales.require_reachable("v_scale")
+
+        self.pool, self.element, self.is_mla = first.pool, first.element, len(planes) == len(k)
+        self.block_count, self.block_size, self.heads, self.k_width = first.get_shape()
+        self.v_width = (<View>v[0]).extent[3]
+        self.k_scales, self.v_scales = k_scales, v_scales
+        self.faults = zeros(sizeof(Faults) // 8, np.int64, device=self.pool.timeline.device)
+        self.layers = []
+        for i in range(len(k)):
+            layer = Layer()
+            layer.alignment_bits = describe_cache(&layer.k, k[i], k_scales, i)
+            layer.alignment_bits |= describe_cache(&layer.v, v[i], v_scales, i)
+            layer.arrays, layer.arrays_and_faults = (k[i], v[i]), (k[i], v[i], self.faults)
+            self.layers.append(layer)
+
+        self.row_args.faults = self.copy_args.faults = <Faults*>self.faults.data
+        self.row_args.null_block = UINT32_MAX if null_block is None else null_block
+        self.row_args.num_slots = self.block_count * self.block_size
+        self.row_args.block_size = make_divisor(self.block_size)
+        self.bind_planes(list(planes.values()))
+        self.find_kernels()
+
+    cdef int bind_planes(self, list planes) except -1:
+        cdef vector[Plane] table
+        cdef int64_t bits = 0
+        for plane in planes:
+            bits |= alignment_bits(plane)
+        self.copy_args.vector_bytes = widest_vector(bits, 16)
+        for plane in planes:
+            table.push_back(describe_plane(plane, self.copy_args.vector_bytes))
+            self.page_vectors = max(self.page_vectors, table.back().page_vectors)
+        raw = np.frombuffer((<char*>table.data())[:table.size() * sizeof(Plane)], np.uint8)
+        self.planes = asarray(raw, device=self.pool.timeline.device)
+        self.everything = (*planes, self.faults)
+        self.copy_args.planes = <Plane*>self.planes.data
+        self.copy_args.num_blocks = self.block_count
+        self.copy_args.null_block = self.row_args.null_block
+        return 0
+
+    cdef int find_kernels(self) except -1:
+        kernels = self.pool.timeline.backend.kernels
+        width = 16 if self.copy_args.vector_bytes == 16 else "any"
+        self.copy_kernel = kernels[f"copy_blocks_{width}"]
+        for operation, verb in (STORE, "store"), (GATHER, "gather"):
+            self.any_kernel[operation] = fallback = kernels[f"{verb}_any"]
+            for i, rows in enumerate(FORMAT_NAMES):
+                name = f"{verb}_{rows}_{FORMAT_NAMES[self.element.format if i else 0]}"
+                self.whole_vector_kernel[operation][i] = kernels.get(name, fallback)
+        return 0
+
+    def store(self, layer, k, v, slots, *, stream=None):
+        """Queue a write of row i of `k` and `v`, each [tokens, heads, head_dim], to `slots[i]`.
+
+        Slot -1, the null block and rows beyond the slots are skipped. For MLA, `k` is the latent
+        and `v` the rotary part. Rows in another dtype than the cache's are converted.
+        """
+        cdef Layer target = self.layer(layer)
+        cdef Stream queue = self.pool.timeline.resolve(stream)
+        cdef Ids ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
+        refuse_repeats(ids, "slots", self.row_args.null_block, self.block_size)
+        keys = as_input(k, self.pool, queue, "k", FLOAT32)
+        values = as_input(v, self.pool, queue, "v", FLOAT32)
+        self.launch_rows(STORE, target, keys, "k", values, "v", ids.on_device(queue), queue)
+
+    def gather(self, layer, slots, *, out=None, dtype=None, stream=None):
+        """Queue a read of `slots`, and return K and V as `store` takes them.
+
+        Slot -1 reads as zeros. `out` is a pair of arrays to fill. `dtype` is the cache's unless
+        given, or told by `out`; converting from fp8 multiplies by the scale.
+        """
+        cdef Layer source = self.layer(layer)
+        cdef Stream queue = self.pool.timeline.resolve(stream)
+        cdef Ids ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
+        cdef DType element = self.element if dtype is None else as_dtype(dtype)
+        cdef View keys, values
+        if out is None:
+            self.row_format(element, "dtype")
+            keys, values = out = ndarray.__new__(ndarray), ndarray.__new__(ndarray)
+            keys.allocate(self.pool, (ids.count, self.heads, self.k_width), element, DEVICE, True)
+            values.allocate(self.pool, (ids.count, self.heads, self.v_width), element, DEVICE, True)
+        elif not isinstance(out, (tuple, list)) or len(out) != 2:
+            raise TypeError(f"out must be a pair of arrays, for K and for V, not {type(out)}")
+        else:
+            keys = as_output(out[0], self.pool, queue, "out[0]")
+            values = as_output(out[1], self.pool, queue, "out[1]")
+            if dtype is not None and keys.element is not element:
+                raise TypeError(f"out[0] is {keys.element}, but dtype is {element}")
+            if keys.data == values.data and keys.count():
+                raise ValueError("out[0] and out[1] are the same memory")
+        self.launch_rows(
+            GATHER, source, keys, "out[0]", values, "out[1]", ids.on_device(queue), queue
+        )
+        return out[0], out[1]
+
+    cdef Layer layer(self, index):
+        if self.layers is None:
+            raise RuntimeError("this cache was never initialised")
+        return <Layer>self.layers[read_int(index, "layer", 0, len(self.layers) - 1)]
+
+    cdef int row_format(self, DType element, str name) except -1:
+        if element is self.element:
+            return RAW
+        if element.format == RAW or element.itemsize == 1:
+            raise TypeError(
+                f"{name} is {element}, but a {self.element} cache takes its own dtype, or converts "
+                "float32, float16 and bfloat16"
+            )
+        return element.format
+
+    cdef int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
+        cdef bint has_heads = rows.rank == 3 and rows.extent[1] == self.heads
+        cdef bint needs_none = rows.rank == 2 and self.is_mla and self.heads == 1
+        if not (has_heads or needs_none) or rows.extent[rows.rank - 1] != width:
+            raise ValueError(
+                f"{name} has shape {rows.get_shape()}, but this cache needs "
+                f"(tokens, {self.heads}, {width}): tokens, KV heads and head size"
+            )
+        if rows.extent[0] < tokens:
+            raise ValueError(f"{name} has {rows.extent[0]} rows, but there are {tokens} slots")
+        return require_compact_heads(rows, name)
+
+    cdef int launch_rows(
+        self, int operation, Layer layer, View k, str k_name, View v, str v_name, View slots,
+        Stream stream,
+    ) except -1:
+        cdef int64_t tokens = slots.extent[0]
+        self.check_rows(k, k_name, self.k_width, tokens)
+        self.check_rows(v, v_name, self.v_width, tokens)
+        cdef int format = self.row_format(k.element, k_name)
+        if v.element is not k.element:
+            raise TypeError(f"{v_name} is {v.element}, but {k_name} is {k.element}")
+        if not tokens:
+            return 0
+
+        cdef RowArgs args = self.row_args
+        args.k, args.v = layer.k, layer.v
+        args.slots, args.slot_stride_bytes = slots.data, slots.stride[0]
+        args.slot_bytes = slots.element.itemsize
+        cdef int64_t row_bits = describe_rows(&args.k, k) | describe_rows(&args.v, v)
+        cdef int64_t whole = 16, units = 1  # The widest vector, and what an element counts as.
+        if format == RAW:
+            units = self.element.itemsize
+            args.vector_elements = widest_vector(row_bits | layer.alignment_bits, whole)
+        else:
+            whole = CONVERT_WIDTH
+            args.row_format, args.cache_format = format, self.element.format
+            args.vector_elements = widest_vector(
+                row_bits // k.element.itemsize | layer.alignment_bits // self.element.itemsize, whole
+            )
+        args.k.head_vectors = self.k_width * units // args.vector_elements
+        args.v.head_vectors = self.v_width * units // args.vector_elements
+        cdef int64_t head_vectors = max(args.k.head_vectors, args.v.head_vectors)
+        cdef int64_t most_tokens = MAX_INDEX // (self.heads * head_vectors)
+        if tokens > most_tokens:
+            raise ValueError(f"slots has {tokens:,} entries, but one call takes {most_tokens:,}")
+        args.head_vectors = make_divisor(head_vectors)
+        args.token_vectors = make_divisor(self.heads * head_vectors)
+        args.num_vectors = tokens * self.heads * head_vectors
+
+        cdef uint32_t threads = FEW_THREADS if args.num_vectors < MANY_VECTORS else MANY_THREADS
+        cdef uintptr_t kernel = self.any_kernel[operation]
+        if args.vector_elements == whole:
+            kernel = self.whole_vector_kernel[operation][format]
+        command = new_launch(
+            kernel, &args, sizeof(args), (args.num_vectors + threads - 1) // threads, threads
+        )
+        command.overlap = True
+        if operation == STORE:
+            read = k, v, slots, self.k_scales, self.v_scales
+            stream.submit(&command, layer.arrays_and_faults, read)
+        else:
+            read = layer.arrays[0], layer.arrays[1], slots, self.k_scales, self.v_scales
+            stream.submit(&command, (k, v, self.faults), read)
+        return 0
+
+    def copy_blocks(self, src, dst, *, stream=None):
+        """Queue a copy of block `src[i]` over block `dst[i]`, in every layer.
+
+        No block may be written twice, or both read and written. A pair with -1, or with the null
+        block as its destination, is skipped.
+        """
+        self.layer(0)
+        cdef Stream queue = self.pool.timeline.resolve(stream)
+        cdef Ids sources = read_ids(src, self.pool, queue, "src", self.block_count)
+        cdef Ids targets = read_ids(dst, self.pool, queue, "dst", self.block_count)
+        if sources.count != targets.count:
+            raise ValueError(f"src has {sources.count} blocks, but dst has {targets.count}")
+        refuse_repeats(targets, "dst", self.copy_args.null_block, 1)
+        self.refuse_chains(sources, targets)
+        if not sources.count:
+            return
+
+        cdef CopyBlocksArgs args = self.copy_args
+        src_ids, dst_ids = sources.on_device(queue), targets.on_device(queue)
+        args.src = BlockIds(src_ids.data, src_ids.stride[0], src_ids.element.itemsize)
+        args.dst = BlockIds(dst_ids.data, dst_ids.stride[0], dst_ids.element.itemsize)
+        cdef int64_t wanted = (self.page_vectors + COPY_BLOCKS_UNROLL - 1) // COPY_BLOCKS_UNROLL
+        cdef uint32_t threads = min((wanted + 31) // 32 * 32, <int64_t>MANY_THREADS)
+        command = new_launch(self.copy_kernel, &args, sizeof(args), sources.count, threads)
+        command.grid[1] = len(self.everything) - 1
+        command.grid[2] = min((wanted + threads - 1) // threads, <int64_t>MAX_GRID_Z)
+        queue.submit(&command, self.everything, (self.planes, src_ids, dst_ids))
+
+    cdef int refuse_chains(self, Ids sources, Ids targets) except -1:
+        cdef vector[int64_t] written
+        cdef size_t count = min(sources.host.size(), targets.host.size())
+        for i in range(count):
+            src, dst = sources.host[i], targets.host[i]
+            if src not in (-1, dst) and dst not in (-1, self.copy_args.null_block):
+                written.push_back(dst)
+        sort(written.begin(), written.end())
+        for i in range(count):
+            src, dst = sources.host[i], targets.host[i]
+            if dst != -1 and binary_search(written.begin(), written.end(), src):
+                raise ValueError(f"block {src} is in both src and dst; use two calls")
+        return 0
+
+    def check(self):
+        """Wait for this cache's queued work, and raise if a kernel skipped bad input since.
+
+        IndexError is for a slot or a block id, and ValueError for a scale. Each is raised once.
+        """
+        self.layer(0)
+        slot, block, scale = found = download(self.faults).tolist()
+        if not any(found):
+            return
+        first = alias(self.faults)
+        first.index([bool(fault) for fault in found].index(True))
+        clear(first)
+        if slot:
+            limit = self.row_args.num_slots
+            raise IndexError(f"slot {slot} was skipped: the cache has slots 0 to {limit - 1}")
+        if block:
+            limit = self.block_count
+            raise IndexError(f"block {block} was skipped: the cache has blocks 0 to {limit - 1}")
+        raise ValueError(
+            f"rows were skipped: a scale on the device was {np.uint32(scale & UINT32_MAX).view('f')}"
+            f", but must be from {MIN_SCALE:.3g} to {MAX_SCALE:.3g}"
+        )
