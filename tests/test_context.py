@@ -1,0 +1,146 @@
+"""Being a good guest on a real driver."""
+
+import ctypes
+import gc
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+
+import kvcuda as kv
+
+from .helpers import SPEC, assert_cache, cache_pair, put, rows
+
+
+def call(function, *args):
+    status, *results = function(*args)
+    assert status == driver.CUresult.CUDA_SUCCESS
+    return results[0] if results else None
+
+
+@pytest.fixture
+def context(gpu):
+    primary = call(driver.cuDevicePrimaryCtxRetain, gpu.ordinal)
+    call(driver.cuCtxPushCurrent, primary)
+    yield primary
+    call(driver.cuCtxPopCurrent)
+
+
+def use_everything(gpu, after_each=lambda: None):
+    s = gpu.stream()
+    cache, table = kv.PagedCache(SPEC, 37, device=gpu), kv.BlockTable(2, 2, 16, device=gpu)
+    after_each()
+    table.append(0, [1])
+    k, v = rows(1)
+    cache.store(0, k, v, table.commit([0], [0], [1], stream=s).slot_mapping, stream=s)
+    slots = put(gpu, [16])
+    with gpu.capture(s) as graph:
+        found = cache.gather(0, slots, stream=s)
+    graph.replay(stream=s)
+    assert found[0].numpy().tobytes() == k.tobytes()
+    cache.check()
+    s.synchronize()
+    after_each()
+    del s, cache, table, graph, found
+    gc.collect()
+    gpu.trim()
+    after_each()
+
+
+@pytest.mark.parametrize("own_context", [False, True])
+def test_a_new_thread_keeps_its_context(gpu, own_context):
+    def work():
+        if own_context:
+            no_params = (None,) if driver.CUDA_VERSION >= 13000 else ()
+            call(driver.cuCtxCreate, *no_params, 0, gpu.ordinal)
+        before, seen = call(driver.cuCtxGetCurrent), []
+        use_everything(gpu, lambda: seen.append(int(call(driver.cuCtxGetCurrent))))
+        assert seen == [int(before)] * 3
+        assert bool(int(before)) == own_context
+        if own_context:
+            call(driver.cuCtxDestroy, before)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+@pytest.mark.parametrize("other_thread", [False, True])
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_global_capture_elsewhere_stays_valid(gpu, context, other_thread, blocking):
+    array = kv.zeros(4, "uint8", device=gpu)
+    theirs = call(driver.cuStreamCreate, 0 if blocking else 1)
+    call(driver.cuStreamBeginCapture, theirs, driver.CUstreamCaptureMode(0))
+    call(driver.cuMemsetD8Async, array.ptr, 9, 4, theirs)
+    if other_thread:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(use_everything, gpu).result()
+    else:
+        use_everything(gpu)
+    if blocking:
+        with pytest.raises(RuntimeError, match="default stream cannot be used"):
+            array.copy_from(1)
+    graph = call(driver.cuGraphInstantiate, call(driver.cuStreamEndCapture, theirs), 0)
+    call(driver.cuGraphLaunch, graph, theirs)
+    call(driver.cuStreamSynchronize, theirs)
+    assert array.numpy().tolist() == [9] * 4
+
+
+# Lets its consumer start, sleeps for a millisecond, and only then copies words from src to dst.
+LATE_PRODUCER = b"""
+.version 8.2
+.target sm_90
+.address_size 64
+.visible .entry late(.param .u64 dst, .param .u64 src) {
+  .reg .u32 i, word;
+  .reg .u64 to, from;
+  griddepcontrol.launch_dependents;
+  nanosleep.u32 1000000;
+  nanosleep.u32 1000000;
+  mov.u32 i, %tid.x;
+  ld.param.u64 to, [dst];
+  ld.param.u64 from, [src];
+  mad.wide.u32 to, i, 4, to;
+  mad.wide.u32 from, i, 4, from;
+  ld.global.u32 word, [from];
+  st.global.u32 [to], word;
+  ret;
+}
+"""
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, context, dtype):
+    major = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    if call(driver.cuDeviceGetAttribute, major, gpu.ordinal) < 9:
+        pytest.skip("needs sm_90")
+    module = call(driver.cuModuleLoadData, LATE_PRODUCER)
+    kernel = call(driver.cuModuleGetFunction, module, b"late")
+    spec, s = kv.CacheSpec(1, 1, 64, 16, dtype), gpu.stream()
+    k, slots, scale = rows(2, spec, "bfloat16")[0], np.array([40, 7]), np.full(4, 3, "f4")
+    final = put(gpu, np.frombuffer(k.tobytes() + slots.tobytes() + scale.tobytes(), np.uint8))
+    shared = kv.zeros(final.shape, np.uint8, device=gpu)
+    fp8 = spec.dtype.itemsize == 1
+    _, model = cache_pair(gpu, spec, fill=np.zeros, k_scale=3 if fp8 else 1)
+    cache = kv.PagedCache(spec, 4, device=gpu, k_scale=shared[272:276].view("f4") if fp8 else 1)
+    given = shared[:256].view("bfloat16").reshape(k.shape)
+
+    arguments = (shared.ptr, final.ptr), (ctypes.c_void_p, ctypes.c_void_p)
+    call(driver.cuLaunchKernel, kernel, 1, 1, 1, 72, 1, 1, 0, s.handle, arguments, 0)
+    cache.store(0, given, given, shared[256:272].view("int64"), stream=s)
+    model.store(0, k, k, slots)
+    assert_cache(cache, model, any_nan=True)
+    cache.check()
+
+
+@pytest.mark.parametrize("name", ["store", "gather"])
+def test_no_global_access_comes_before_the_wait(name):
+    ptx = (files("kvcuda") / "ptx" / "sm_90" / f"{name}.ptx").read_text()
+    kernels = ptx.split(".entry ")[1:]
+    assert kernels
+    for kernel in kernels:
+        before, _ = kernel.split("griddepcontrol.wait;")
+        assert not re.search(r"\b(ld|ldu|st|atom|red|prefetch)\.(?!param)", before)
+    assert "ld.global.nc" not in ptx
