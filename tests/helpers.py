@@ -73,12 +73,12 @@ def assert_cache(cache, model, any_nan=False):
         assert_same(ours, theirs, any_nan)
 
 
-def run_python(*args, env=(), cwd=None):
+def run_python(*args, env=(), path=""):
     """Run Python on this same kvcuda, wherever that is installed."""
-    path = [str(Path(kv.__file__).parent.parent), *os.environ.get("PYTHONPATH", "").split(":")]
+    path = [str(Path(kv.__file__).parent.parent), str(path), os.environ.get("PYTHONPATH")]
     env = {**os.environ, "PYTHONPATH": ":".join(filter(None, path)), **dict(env)}
     command = [sys.executable, "-P", *map(str, args)]
-    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
 
 def run_script(script, **options):

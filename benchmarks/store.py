@@ -1,0 +1,178 @@
+"""`store` and `gather` against SGLang's kernel, vLLM's Triton kernel and a plain copy."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from statistics import geometric_mean
+from typing import Any
+
+import cupy
+import torch
+from sglang.kernels.ops.kvcache.kvcache import store_cache
+from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
+
+import kvcuda as kv
+
+from .timing import Call, Result, capture, require_equal, shared_stream, time_graphs, time_host
+
+LAYERS, BLOCK_SIZE, BLOCKS = 32, 16, 2048
+LAUNCHES = 4 * LAYERS  # In one graph, each with a K and V of its own.
+ROW_ELEMENTS = [2**n for n in range(6, 11)]
+TOKENS = [2**n for n in range(15)]
+
+
+class Workload:
+    """Random K, V and slots, seen by torch and by kvcuda."""
+
+    def __init__(self, elements: int, tokens: int) -> None:
+        heads = max(1, elements // 128)
+        self.tokens, self.head_shape = tokens, (heads, elements // heads)
+        shape = LAUNCHES, 2, tokens, *self.head_shape
+        self.rows = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        self.slots = torch.empty(LAUNCHES // LAYERS, tokens, dtype=torch.int64, device="cuda")
+        self.shuffle()
+        self.operands = [(*self.rows[i], self.slots[i // LAYERS]) for i in range(LAUNCHES)]
+        self.views = [[kv.asarray(x, stream=shared_stream()) for x in xs] for xs in self.operands]
+
+    def shuffle(self) -> None:
+        """New slots, in place. SGLang reserves slot 0."""
+        for slots in self.slots:
+            slots.copy_(torch.randperm(BLOCKS * BLOCK_SIZE - 1, device="cuda")[: self.tokens] + 1)
+
+    def new_cache(self, dtype: Any = torch.bfloat16, layout: str = "NHD") -> Any:
+        heads, width = self.head_shape
+        size = {"P": BLOCKS, "N": BLOCK_SIZE, "H": heads, "D": width}
+        shape = [size[axis] for axis in (layout if "P" in layout else "P" + layout)]
+        return torch.zeros(LAYERS, 2, *shape, dtype=dtype, device="cuda")
+
+    def kvcuda(self, memory: Any, **options: Any) -> Call:
+        cache, s, views = wrap(memory, **options), shared_stream(), self.views
+
+        def call(i: int) -> None:
+            k, v, slots = views[i % LAUNCHES]
+            cache.store(i % LAYERS, k, v, slots, stream=s)
+
+        return call
+
+    def sglang(self, memory: Any) -> Call:
+        flat = memory.view(LAYERS, 2, BLOCKS * BLOCK_SIZE, -1)
+        arguments = [
+            (k.flatten(1), v.flatten(1), *flat[i % LAYERS], slots)
+            for i, (k, v, slots) in enumerate(self.operands)
+        ]
+        return lambda i: store_cache(*arguments[i % LAUNCHES])
+
+    def vllm(self, memory: Any, scale: Any) -> Call:
+        def call(i: int) -> None:
+            k, v, slots = self.operands[i]
+            triton_reshape_and_cache_flash(k, v, *memory[i % LAYERS], slots, "fp8", scale, scale)
+
+        return call
+
+
+def wrap(memory: Any, **options: Any) -> kv.PagedCache:
+    return kv.PagedCache.wrap(memory[:, 0], memory[:, 1], stream=shared_stream(), **options)
+
+
+def grid_point(elements: int, tokens: int, ballast: Any) -> dict[str, Any]:
+    work, scale = Workload(elements, tokens), torch.full((1,), 0.5, device="cuda")
+    wide, narrow = work.new_cache(), work.new_cache(torch.float8_e4m3fn)
+    calls = {
+        "kvcuda": work.kvcuda(wide),
+        "sglang": work.sglang(wide),
+        "kvcuda_fp8": work.kvcuda(narrow, k_scale=scale, v_scale=scale),
+        "vllm_fp8": work.vllm(narrow, scale),
+    }
+    graphs = {name: capture(call, LAUNCHES) for name, call in calls.items()}
+    for memory, pair in (wide, ["kvcuda", "sglang"]), (narrow, ["kvcuda_fp8", "vllm_fp8"]):
+        results = []
+        for name in pair:
+            memory.view(torch.uint8).fill_(0xA5)
+            graphs[name].replay(stream=shared_stream())
+            results.append(memory.view(torch.int32).clone())
+        require_equal(results[0], results[1], f"{pair[1]} at {tokens} rows of {elements}")
+    flushed = time_graphs(graphs, LAUNCHES, lambda: (work.shuffle(), ballast.sum()))
+    return {
+        "elements": elements,
+        "tokens": tokens,
+        **time_graphs(graphs, LAUNCHES, work.shuffle),
+        **{f"{name}_flushed": time for name, time in flushed.items()},
+    }
+
+
+def against_copy(elements: int, layout: str) -> dict[str, Any]:
+    work, s = Workload(elements, TOKENS[-1]), shared_stream()
+    memory = work.new_cache(layout=layout)
+    cache, copies = wrap(memory, layout=layout), torch.zeros_like(work.rows[:LAYERS])
+    outs = [[kv.asarray(x, stream=s) for x in pair] for pair in copies]
+    calls: dict[str, Call] = {
+        "store": work.kvcuda(memory, layout=layout),
+        "gather": lambda i: cache.gather(i, work.views[i][2], out=outs[i], stream=s),
+        "copy": lambda i: copies[i].copy_(work.rows[i]),
+    }
+    graphs = {name: capture(call, LAYERS) for name, call in calls.items()}
+    graphs["store"].replay(stream=s)
+    copies.zero_()
+    graphs["gather"].replay(stream=s)
+    require_equal(copies, work.rows[:LAYERS], f"a round trip through {layout}")
+    return {"elements": elements, "layout": layout, **time_graphs(graphs, LAYERS, work.shuffle)}
+
+
+def host_times() -> dict[str, float]:
+    """A decode step of 32 sequences on Llama 3.1 8B's shape."""
+    work = Workload(1024, 32)
+    memories = {name: work.new_cache() for name in ("kvcuda", "kvcuda_cupy", "sglang")}
+    cache = wrap(memories["kvcuda_cupy"])
+    with cupy.cuda.Stream(non_blocking=True) as theirs:
+        arrays = [[cupy.from_dlpack(x) for x in operands] for operands in work.operands]
+
+        def from_cupy(i: int) -> None:
+            k, v, slots = arrays[i % LAUNCHES]
+            cache.store(i % LAYERS, k, v, slots, stream=theirs)
+
+        calls = {
+            "kvcuda": work.kvcuda(memories["kvcuda"]),
+            "kvcuda_cupy": from_cupy,
+            "sglang": work.sglang(memories["sglang"]),
+        }
+        times = time_host(calls, 2 * LAUNCHES, rounds=101)
+    for name in "kvcuda", "kvcuda_cupy":
+        require_equal(memories[name], memories["sglang"], name)
+    return times
+
+
+def first_call_seconds(library: str) -> float:
+    with tempfile.TemporaryDirectory() as empty:
+        env = {**os.environ, "SGLANG_JIT_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-m", "benchmarks.first_call", library]
+        return round(float(subprocess.check_output(command, env=env).split()[-1]), 3)
+
+
+def measure() -> Result:
+    shared_stream()
+    torch.manual_seed(0)
+    first = {library: first_call_seconds(library) for library in ("kvcuda", "sglang")}
+    host = host_times()
+    ballast = torch.ones(2**26, device="cuda")  # Several times the L2 cache.
+    grid, layouts = [], []
+    for elements in ROW_ELEMENTS:
+        for tokens in TOKENS:
+            grid.append(grid_point(elements, tokens, ballast))
+        torch.cuda.empty_cache()
+    for elements in 1024, 128:
+        layouts += [against_copy(elements, layout) for layout in ("NHD", "HND", "HPND")]
+
+    figures = {
+        "of_copy": min(row["copy"] / max(row["store"], row["gather"]) for row in layouts),
+        "call_vs_sglang": host["sglang"] / host["kvcuda"],
+        "call_cupy_vs_sglang": host["sglang"] / host["kvcuda_cupy"],
+        "first_call_vs_sglang": first["sglang"] / first["kvcuda"],
+    }
+    for tail in "", "_flushed":
+        plain = [point[f"sglang{tail}"] / point[f"kvcuda{tail}"] for point in grid]
+        fp8 = [point[f"vllm_fp8{tail}"] / point[f"kvcuda_fp8{tail}"] for point in grid]
+        figures[f"gpu_vs_sglang{tail}"] = geometric_mean(plain)
+        figures[f"gpu_vs_sglang{tail}_worst"] = min(plain)
+        figures[f"fp8_vs_vllm{tail}"] = geometric_mean(fp8)
+    return figures, {"call_us": host, "first_call_s": first, "layouts_us": layouts, "grid_us": grid}
