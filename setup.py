@@ -1,11 +1,14 @@
 """Builds the Cython extensions. Everything else is in pyproject.toml."""
 
-import os
 from importlib.metadata import files
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-plt", "-Wno-unknown-pragmas"]
+FLAGS += ["-fwrapv"]  # Range checks let a difference overflow.
+FLAGS += ["-ffp-contract=off"]  # Or the host device would round differently on each machine.
 
 
 def folder_of(package: str, header: str) -> str:
@@ -19,8 +22,7 @@ extensions = [
         language="c++",
         include_dirs=["kernels_src", folder_of("nvidia-cuda-runtime", "cuda.h")],
         depends=[str(path) for path in Path("kernels_src").glob("*.*[hu]")],
-        # Fused multiply-adds would make the host device round differently from machine to machine.
-        extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-Wno-unknown-pragmas"],
+        extra_compile_args=FLAGS,
     )
     for source in sorted(Path("kvcuda").rglob("*.pyx"))
 ]
@@ -29,7 +31,14 @@ setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "infer_types": True},
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            "infer_types": True,
+            # Plain C methods are quicker to call, and this keeps their signatures readable.
+            "binding": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
+        },
     ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
 )

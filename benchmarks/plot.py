@@ -17,7 +17,9 @@ def main() -> None:
     run = json.loads(RESULTS.read_text())["runs"]["store"]
     grid = run["raw"]["grid_us"]
     figure = Figure(figsize=(13, 4), layout="constrained")
-    figure.suptitle(f"store in a CUDA graph on an {run['machine']['gpu']}: above 1, kvcuda is faster")
+    figure.suptitle(
+        f"store in a CUDA graph on an {run['machine']['gpu']}: above 1, kvcuda is faster"
+    )
     panels = [figure.add_subplot(1, len(PANELS), i + 1) for i in range(len(PANELS))]
     panels[1].sharey(panels[0])
     for axes, (title, theirs, ours) in zip(panels, PANELS, strict=True):

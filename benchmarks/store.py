@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from statistics import geometric_mean
 from typing import Any
 
@@ -14,7 +15,16 @@ from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_
 
 import kvcuda as kv
 
-from .timing import Call, Result, capture, require_equal, shared_stream, time_graphs, time_host
+from .timing import (
+    Burst,
+    Call,
+    Result,
+    capture,
+    require_equal,
+    shared_stream,
+    time_graphs,
+    time_host,
+)
 
 LAYERS, BLOCK_SIZE, BLOCKS = 32, 16, 2048
 LAUNCHES = 4 * LAYERS  # In one graph, each with a K and V of its own.
@@ -50,18 +60,21 @@ class Workload:
         cache, s, views = wrap(memory, **options), shared_stream(), self.views
 
         def call(i: int) -> None:
-            k, v, slots = views[i % LAUNCHES]
+            k, v, slots = views[i]
             cache.store(i % LAYERS, k, v, slots, stream=s)
 
         return call
 
-    def sglang(self, memory: Any) -> Call:
+    def sglang_arguments(self, memory: Any) -> list[tuple[Any, ...]]:
         flat = memory.view(LAYERS, 2, BLOCKS * BLOCK_SIZE, -1)
-        arguments = [
+        return [
             (k.flatten(1), v.flatten(1), *flat[i % LAYERS], slots)
             for i, (k, v, slots) in enumerate(self.operands)
         ]
-        return lambda i: store_cache(*arguments[i % LAUNCHES])
+
+    def sglang(self, memory: Any) -> Call:
+        arguments = self.sglang_arguments(memory)
+        return lambda i: store_cache(*arguments[i])
 
     def vllm(self, memory: Any, scale: Any) -> Call:
         def call(i: int) -> None:
@@ -92,12 +105,17 @@ def grid_point(elements: int, tokens: int, ballast: Any) -> dict[str, Any]:
             graphs[name].replay(stream=shared_stream())
             results.append(memory.view(torch.int32).clone())
         require_equal(results[0], results[1], f"{pair[1]} at {tokens} rows of {elements}")
-    flushed = time_graphs(graphs, LAUNCHES, lambda: (work.shuffle(), ballast.sum()))
+
+    def flush() -> None:
+        work.shuffle()
+        ballast.sum()
+
+    flushed = time_graphs(graphs, LAUNCHES, flush)
     return {
         "elements": elements,
         "tokens": tokens,
         **time_graphs(graphs, LAUNCHES, work.shuffle),
-        **{f"{name}_flushed": time for name, time in flushed.items()},
+        **{f"{name}_flushed": value for name, value in flushed.items()},
     }
 
 
@@ -123,20 +141,31 @@ def host_times() -> dict[str, float]:
     """A decode step of 32 sequences on Llama 3.1 8B's shape."""
     work = Workload(1024, 32)
     memories = {name: work.new_cache() for name in ("kvcuda", "kvcuda_cupy", "sglang")}
-    cache = wrap(memories["kvcuda_cupy"])
+    sglang_arguments = work.sglang_arguments(memories["sglang"]) * 2
+
+    def sglang_burst() -> None:
+        for k, v, keys, values, slots in sglang_arguments:
+            store_cache(k, v, keys, values, slots)
+
+    def kvcuda_burst(memory: Any, operands: list[list[Any]], stream: Any) -> Burst:
+        cache, arguments = wrap(memory), [(i % LAYERS, *xs) for i, xs in enumerate(operands * 2)]
+
+        def burst() -> None:
+            for layer, k, v, slots in arguments:
+                cache.store(layer, k, v, slots, stream=stream)
+
+        return burst
+
     with cupy.cuda.Stream(non_blocking=True) as theirs:
         arrays = [[cupy.from_dlpack(x) for x in operands] for operands in work.operands]
-
-        def from_cupy(i: int) -> None:
-            k, v, slots = arrays[i % LAUNCHES]
-            cache.store(i % LAYERS, k, v, slots, stream=theirs)
-
-        calls = {
-            "kvcuda": work.kvcuda(memories["kvcuda"]),
-            "kvcuda_cupy": from_cupy,
-            "sglang": work.sglang(memories["sglang"]),
+        own = kvcuda_burst(memories["kvcuda"], work.views, shared_stream())
+        foreign = kvcuda_burst(memories["kvcuda_cupy"], arrays, theirs)
+        rivals = {
+            "kvcuda": lambda: own,
+            "kvcuda_cupy": lambda: foreign,
+            "sglang": lambda: sglang_burst,
         }
-        times = time_host(calls, 2 * LAUNCHES, rounds=101)
+        times = time_host(rivals, 2 * LAUNCHES, turns=301)
     for name in "kvcuda", "kvcuda_cupy":
         require_equal(memories[name], memories["sglang"], name)
     return times
@@ -157,22 +186,23 @@ def measure() -> Result:
     ballast = torch.ones(2**26, device="cuda")  # Several times the L2 cache.
     grid, layouts = [], []
     for elements in ROW_ELEMENTS:
-        for tokens in TOKENS:
-            grid.append(grid_point(elements, tokens, ballast))
+        grid += [grid_point(elements, tokens, ballast) for tokens in TOKENS]
         torch.cuda.empty_cache()
+        time.sleep(0.5)  # The driver wipes freed memory in the background, which takes bandwidth.
     for elements in 1024, 128:
         layouts += [against_copy(elements, layout) for layout in ("NHD", "HND", "HPND")]
 
+    def ratios(theirs: str, ours: str) -> list[list[float]]:
+        """With the L2 cache warm, and flushed. Each figure is the worse of the two."""
+        return [[at[theirs + tail] / at[ours + tail] for at in grid] for tail in ("", "_flushed")]
+
     figures = {
+        "gpu_vs_sglang": min(map(geometric_mean, ratios("sglang", "kvcuda"))),
+        "gpu_vs_sglang_worst": min(map(min, ratios("sglang", "kvcuda"))),
+        "fp8_vs_vllm": min(map(geometric_mean, ratios("vllm_fp8", "kvcuda_fp8"))),
         "of_copy": min(row["copy"] / max(row["store"], row["gather"]) for row in layouts),
         "call_vs_sglang": host["sglang"] / host["kvcuda"],
         "call_cupy_vs_sglang": host["sglang"] / host["kvcuda_cupy"],
         "first_call_vs_sglang": first["sglang"] / first["kvcuda"],
     }
-    for tail in "", "_flushed":
-        plain = [point[f"sglang{tail}"] / point[f"kvcuda{tail}"] for point in grid]
-        fp8 = [point[f"vllm_fp8{tail}"] / point[f"kvcuda_fp8{tail}"] for point in grid]
-        figures[f"gpu_vs_sglang{tail}"] = geometric_mean(plain)
-        figures[f"gpu_vs_sglang{tail}_worst"] = min(plain)
-        figures[f"fp8_vs_vllm{tail}"] = geometric_mean(fp8)
     return figures, {"call_us": host, "first_call_s": first, "layouts_us": layouts, "grid_us": grid}

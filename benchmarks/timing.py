@@ -1,4 +1,4 @@
-"""How everything is timed. Each result is a median, in microseconds."""
+"""How everything is timed. Rivals take turns, and each result is a median in microseconds."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ import kvcuda as kv
 
 Result = tuple[dict[str, float], dict[str, Any]]  # Figures, and the raw timings behind them.
 Call = Callable[[int], object]  # Given the call's number, so that it can rotate its buffers.
+Burst = Callable[[], object]
 
 
 @cache
@@ -37,32 +38,40 @@ def capture(call: Call, count: int) -> kv.Graph:
 
 
 def time_graphs(
-    graphs: Mapping[str, kv.Graph], count: int, prepare: Callable[[], object], rounds: int = 9
+    graphs: Mapping[str, kv.Graph], count: int, prepare: Callable[[], object], turns: int = 3
 ) -> dict[str, float]:
     """GPU time of one of a graph's `count` launches. `prepare` queues work before each replay."""
     stream = shared_stream()
-    times = {}
-    for name, graph in graphs.items():
-        spans = []
-        for _ in range(2 + rounds):  # The first replays upload the graph and fill the caches.
-            prepare()
-            torch.cuda._sleep(200_000)  # Keeps the GPU busy while the host queues the replay.
-            start = stream.record(timing=True)
-            graph.replay(stream=stream)
-            spans.append((start, stream.record(timing=True)))
-        times[name] = round(median(b.elapsed_ms(a) for a, b in spans[2:]) * 1e3 / count, 4)
-    return times
+
+    def replay(graph: kv.Graph) -> tuple[kv.Event, kv.Event]:
+        prepare()
+        torch.cuda._sleep(200_000)  # Keeps the GPU busy while the host queues the replay.
+        start = stream.record(timing=True)
+        graph.replay(stream=stream)
+        return start, stream.record(timing=True)
+
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(turns):
+        for name, graph in graphs.items():
+            spans = [replay(graph) for _ in range(4)][1:]  # The first follows a rival's.
+            samples[name] += [end.elapsed_ms(start) * 1e3 / count for start, end in spans]
+    return {name: round(median(values), 4) for name, values in samples.items()}
 
 
-def time_host(calls: Mapping[str, Call], count: int, rounds: int) -> dict[str, float]:
-    """Wall time of a call, in bursts that are too short to fill the driver's queue."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(1 + rounds):
-        for name, call in calls.items():
+def time_host(
+    rivals: Mapping[str, Callable[[], Burst]], count: int, turns: int
+) -> dict[str, float]:
+    """Wall time of one of a burst's `count` calls, too few to fill the driver's queue.
+
+    Each rival prepares its next burst, and that is not timed.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(1 + turns):  # The first warms up.
+        for name, prepare in rivals.items():
+            burst = prepare()
             kv.Device(0).synchronize()
             start = time.perf_counter()
-            for i in range(turn * count, (turn + 1) * count):
-                call(i)
+            burst()
             samples[name].append((time.perf_counter() - start) * 1e6 / count)
     kv.Device(0).synchronize()
     return {name: round(median(values[1:]), 3) for name, values in samples.items()}

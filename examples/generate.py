@@ -54,7 +54,9 @@ class Engine:
 
         # An attention kernel would read these on the GPU. Ours is NumPy, so it fetches them.
         block_table, seq_lens = step.block_table.numpy(), step.seq_lens.numpy()
-        slots = (block_table[:, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).reshape(len(batch), -1)
+        slots = (block_table[:, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).reshape(
+            len(batch), -1
+        )
         filled = np.arange(slots.shape[1]) < seq_lens[:, None]
         context = kv.asarray(slots[filled], device=self.cache.device)
         query_ends, context_ends = np.cumsum(counts), np.cumsum(seq_lens)

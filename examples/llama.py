@@ -84,7 +84,9 @@ class Llama:
             at = f"layers.{layer}."
             normed = self._norm(x, at + "input_layernorm")
             q, k, v = (
-                self._project(normed, f"{at}self_attn.{part}_proj").reshape(len(x), -1, self.head_dim)
+                self._project(normed, f"{at}self_attn.{part}_proj").reshape(
+                    len(x), -1, self.head_dim
+                )
                 for part in "qkv"
             )
             mixed = attention(layer, rotate(q), rotate(k), v).reshape(len(x), -1)

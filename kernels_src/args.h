@@ -113,17 +113,15 @@ struct CopyBlocksArgs {
   uint32_t vector_bytes;
 };
 
-// One row of a batch. A commit's diff is one of these a row, then the rows' new block ids.
+// A commit's diff is an entry of zeros, one of these for each row of the batch, and then the rows'
+// new block ids. The last three are running totals, so a row's share starts where the last ends.
 struct BatchRow {
-  int32_t row;           // Where the device's table keeps it.
+  int32_t place;  // Where the device's table keeps it.
   int32_t num_blocks;
-  int32_t num_applied;   // The device has this many of them already; the diff has the rest.
-  int32_t ids_offset;    // Where those start among the diff's ids.
-  int32_t num_stale;     // Entries that the last commit left in this row of the output.
   int32_t start;
-  int32_t count;
-  int32_t token_offset;
-  int32_t csr_offset;
+  int32_t ids_end;  // Its ids in the diff are its last ones. The device has the others.
+  int32_t tokens_end;
+  int32_t indices_end;
 };
 
 struct CommitArgs {
@@ -131,6 +129,7 @@ struct CommitArgs {
   const int32_t* ids;
   int32_t* table;
   int32_t* block_table;
+  int32_t* num_shown;  // How much of each row of block_table is not padding.
   int32_t* seq_lens;
   int64_t* slot_mapping;
   int32_t* indptr;

@@ -21,36 +21,40 @@ INLINE void for_each_id(const int32_t* ids, int32_t count, Use use) {
 }
 
 KERNEL(commit, CommitArgs) {
-  // The diff is in host memory, where every read crosses the link: each word is read once.
-  __shared__ BatchRow row;
-  if (threadIdx.x < sizeof(BatchRow) / 4) {
-    reinterpret_cast<int32_t*>(&row)[threadIdx.x] =
+  wait_for_producer();
+
+  // The diff is in host memory, where every read crosses the link, so a block reads it once.
+  __shared__ BatchRow entries[2];
+  const int32_t num_stale = args.num_shown[blockIdx.x];
+  if (threadIdx.x < 2 * sizeof(BatchRow) / sizeof(int32_t)) {
+    reinterpret_cast<int32_t*>(entries)[threadIdx.x] =
         reinterpret_cast<const int32_t*>(args.batch + blockIdx.x)[threadIdx.x];
   }
   __syncthreads();
-  int32_t* blocks = args.table + row.row * args.max_blocks;
-  for_each_id(args.ids + row.ids_offset, row.num_blocks - row.num_applied,
-              [&](int32_t i, int32_t id) { blocks[row.num_applied + i] = id; });
+  const BatchRow before = entries[0], row = entries[1];
+  const int32_t num_ids = row.ids_end - before.ids_end;
+  int32_t* blocks = args.table + row.place * args.max_blocks;
+  for_each_id(args.ids + before.ids_end, num_ids,
+              [&](int32_t i, int32_t id) { blocks[row.num_blocks - num_ids + i] = id; });
   __syncthreads();
 
-  const uint32_t seq_len = row.start + row.count, block_size = args.block_size.value;
-  const int32_t num_covered = (seq_len + block_size - 1) / args.block_size;
+  const int32_t num_covered = row.indices_end - before.indices_end;
   int32_t* shown = args.block_table + blockIdx.x * args.max_blocks;
-  int32_t* indices = args.indices + row.csr_offset;
   for_each_id(blocks, row.num_blocks, [&](int32_t i, int32_t id) {
     shown[i] = id;
-    if (i < num_covered) indices[i] = id;
+    if (i < num_covered) args.indices[before.indices_end + i] = id;
   });
 #pragma unroll 1
-  for (int32_t i = row.num_blocks + threadIdx.x; i < row.num_stale; i += blockDim.x) {
+  for (int32_t i = row.num_blocks + threadIdx.x; i < num_stale; i += blockDim.x) {
     shown[i] = args.pad;
   }
 
+  const int32_t count = row.tokens_end - before.tokens_end, block_size = args.block_size.value;
 #pragma unroll 1
-  for (int32_t i = threadIdx.x; i < row.count; i += blockDim.x) {
+  for (int32_t i = threadIdx.x; i < count; i += blockDim.x) {
     const uint32_t position = row.start + i;
     const int64_t block = blocks[position / args.block_size];
-    args.slot_mapping[row.token_offset + i] = block * block_size + position % args.block_size;
+    args.slot_mapping[before.tokens_end + i] = block * block_size + position % args.block_size;
   }
 #pragma unroll 1
   for (int64_t i = args.num_tokens + thread_index(); i < args.num_stale_tokens;
@@ -59,8 +63,10 @@ KERNEL(commit, CommitArgs) {
   }
 
   if (threadIdx.x == 0) {
+    const int32_t seq_len = row.start + count;
+    args.num_shown[blockIdx.x] = row.num_blocks;
     args.seq_lens[blockIdx.x] = seq_len;
-    args.indptr[blockIdx.x + 1] = row.csr_offset + num_covered;
+    args.indptr[blockIdx.x + 1] = row.indices_end;
     args.last_page_len[blockIdx.x] = seq_len ? seq_len - (num_covered - 1) * block_size : 0;
   }
 }

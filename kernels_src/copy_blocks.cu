@@ -24,16 +24,16 @@ INLINE void copy_blocks(const CopyBlocksArgs& args, int bytes) {
   for (uint32_t first = blockIdx.z * piece + threadIdx.x; first < plane.page_vectors;
        first += gridDim.z * piece) {
     int64_t offsets[COPY_BLOCKS_UNROLL];
-    Vector vectors[COPY_BLOCKS_UNROLL] = {};
+    Vector vectors[COPY_BLOCKS_UNROLL];
 #pragma unroll
     for (int i = 0; i < COPY_BLOCKS_UNROLL; ++i) {
       const uint32_t vector = first + i * blockDim.x;
       offsets[i] = offset_in_page(plane, vector, bytes);
-      if (vector < plane.page_vectors) vectors[i] = load(from + offsets[i], bytes);
+      vectors[i] = load(from + offsets[i], bytes, vector < plane.page_vectors);
     }
 #pragma unroll
     for (int i = 0; i < COPY_BLOCKS_UNROLL; ++i) {
-      if (first + i * blockDim.x < plane.page_vectors) save(to + offsets[i], vectors[i], bytes);
+      save(to + offsets[i], vectors[i], bytes, first + i * blockDim.x < plane.page_vectors);
     }
   }
 }

@@ -71,7 +71,8 @@ std::map<std::string, HostKernel>& host_kernels() {
   return kernels;
 }
 
-void run_host_kernel(HostKernel kernel, const unsigned grid[3], unsigned threads, const void* args) {
+void run_host_kernel(HostKernel kernel, const unsigned grid[3], unsigned threads,
+                     const void* args) {
   running_kernel = kernel;
   running_args = args;
   gridDim = {grid[0], grid[1], grid[2]};

@@ -29,22 +29,24 @@ static void __syncthreads();
 INLINE void wait_for_producer() {}
 INLINE void release_consumer() {}
 
-template <class... Pointers>
-INLINE void finish_addresses(Pointers...) {}
+#define EXIT_IF_NULL(pointer) \
+  if (!(pointer)) return
 
 // A GPU faults on a vector that is not aligned to its width, so the host notes it too.
 INLINE void check_alignment(const void* address, int bytes) {
   if (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) misaligned = true;
 }
 
-INLINE Vector load(const void* address, int bytes) {
-  check_alignment(address, bytes);
+INLINE Vector load(const void* address, int bytes, bool wanted = true) {
   Vector v = {};
+  if (!wanted) return v;
+  check_alignment(address, bytes);
   std::memcpy(&v, address, bytes);
   return v;
 }
 
-INLINE void save(void* address, Vector v, int bytes) {
+INLINE void save(void* address, Vector v, int bytes, bool wanted = true) {
+  if (!wanted) return;
   check_alignment(address, bytes);
   std::memcpy(address, &v, bytes);
 }

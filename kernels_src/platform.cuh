@@ -31,50 +31,43 @@ INLINE void release_consumer() {
 #endif
 }
 
-// ptxas moves the wait above any arithmetic that it does not depend on, which puts that arithmetic
-// on the critical path. This exit is never taken, but it needs every address before the wait.
-template <class... Pointers>
-INLINE void finish_addresses(Pointers... pointers) {
-  asm volatile("{ .reg .pred none; setp.eq.u64 none, %0, 0; @none exit; }" ::"l"(
-      (reinterpret_cast<uint64_t>(pointers) | ...)));
-}
+// Ends the thread if `pointer` is null, and has it worked out by now. ptxas would otherwise move
+// the wait above all arithmetic that it does not depend on, and so put that on the critical path.
+#define EXIT_IF_NULL(pointer) \
+  asm volatile("{ .reg .pred none; setp.eq.u64 none, %0, 0; @none exit; }" ::"l"(pointer))
 
-// Volatile, so that a load stays where it is written, and never becomes ld.global.nc: that may
-// run before wait_for_producer() and return what the producer has yet to overwrite.
-INLINE Vector load(const void* address, int bytes) {
+// Accesses are predicated, since ptxas moves loads into a branch that needs them, one after the
+// other. They are volatile so that they never become ld.global.nc, which may run before
+// wait_for_producer() and return what the producer has yet to overwrite.
+#define WHEN(operand, access) "{ .reg .pred on; setp.ne.u32 on, " operand ", 0; @on " access "; }"
+
+// Zeros, unless `wanted`.
+INLINE Vector load(const void* address, int bytes, uint32_t wanted = true) {
   Vector v = {};
   uint32_t* w = v.word;
-  if (bytes == 16) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(address));
-  } else if (bytes == 8) {
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
-  } else if (bytes == 4) {
-    asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(address));
-  } else if (bytes == 2) {
-    asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(address));
-  } else {
-    asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(address));
-  }
+#define LOAD(access)                                            \
+  asm volatile(WHEN("%5", "ld.global." access ", [%4]")         \
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) \
+               : "l"(address), "r"(wanted))
+  if (bytes == 16) LOAD("v4.u32 {%0, %1, %2, %3}");
+  else if (bytes == 8) LOAD("v2.u32 {%0, %1}");
+  else if (bytes == 4) LOAD("u32 %0");
+  else if (bytes == 2) LOAD("u16 %0");
+  else LOAD("u8 %0");
   return v;
 }
 
 // Whole vectors are streamed, so that they displace less of what the caches hold.
-INLINE void save(void* address, Vector v, int bytes) {
+INLINE void save(void* address, Vector v, int bytes, uint32_t wanted = true) {
   const uint32_t* w = v.word;
-  if (bytes == 16) {
-    asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-                 "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
-  } else if (bytes == 8) {
-    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]));
-  } else if (bytes == 4) {
-    asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(w[0]));
-  } else if (bytes == 2) {
-    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
-  } else {
-    asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(w[0]));
-  }
+#define SAVE(access)                                                                       \
+  asm volatile(WHEN("%5", "st.global." access)::"r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), \
+               "l"(address), "r"(wanted))
+  if (bytes == 16) SAVE("L1::no_allocate.v4.u32 [%4], {%0, %1, %2, %3}");
+  else if (bytes == 8) SAVE("v2.u32 [%4], {%0, %1}");
+  else if (bytes == 4) SAVE("u32 [%4], %0");
+  else if (bytes == 2) SAVE("u16 [%4], %0");
+  else SAVE("u8 [%4], %0");
 }
 
 #endif
@@ -85,15 +78,15 @@ INLINE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.v
 
 INLINE uint32_t thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// A slot or a block id, int32 or int64. Its halves stay apart: joining them would make the loads
-// that follow wait for this one.
+// A slot or a block id, int32 or int64.
 struct Index {
-  uint32_t low, high = 0;
+  uint32_t low, high;
   bool wide;
 
   INLINE Index(const char* address, uint32_t bytes) : wide(bytes == 8) {
-    low = load(address, 4).word[0];
-    if (wide) high = load(address + 4, 4).word[0];
+    const Vector halves = load(address, wide ? 8 : 4);
+    low = halves.word[0];
+    high = halves.word[1];
   }
 
   // `limit` is under 2^31, so a negative int32 fails too.

@@ -3,17 +3,17 @@
 
 #include "convert.cuh"
 
-// What a vector holds, on the caller's side and in the cache. A kernel that passes constants is
-// specialised for them; one that passes its arguments takes anything.
+// What a vector holds, on the caller's side and in the cache, and how wide a slot is. A kernel that
+// passes constants is specialised for them; one that passes its arguments takes anything.
 struct Codec {
-  uint32_t elements, row_format, cache_format;
+  uint32_t elements, row_format, cache_format, slot_bytes;
 
   INLINE int row_bytes() const { return elements * element_bytes(row_format); }
   INLINE int cache_bytes() const { return elements * element_bytes(cache_format); }
 };
 
 INLINE Codec any_codec(const RowArgs& args) {
-  return {args.vector_elements, args.row_format, args.cache_format};
+  return {args.vector_elements, args.row_format, args.cache_format, args.slot_bytes};
 }
 
 // One thread's vector of K, or of V.
@@ -43,11 +43,10 @@ struct Lane {
   }
 };
 
-// A thread's addresses. Constructing it waits for the producer: nothing here depends on memory, so
-// it is all worked out while the producer still runs.
+// A thread's addresses. None depends on memory, so they are worked out while the producer runs.
 struct Thread {
   Lane k, v;
-  const char* slot;
+  const char* slot;  // Null for a thread past the end.
 
   INLINE Thread(const RowArgs& args, Codec codec) {
     const uint32_t token = thread_index() / args.token_vectors;
@@ -56,12 +55,14 @@ struct Thread {
     k = Lane(args.k, codec, token, head, column);
     v = Lane(args.v, codec, token, head, column);
     slot = args.slots + token * args.slot_stride_bytes;
-    finish_addresses(slot, k.row, v.row, k.cache, v.cache);
-    if (is_fp8(codec.cache_format)) finish_addresses(k.scale, v.scale);
-    wait_for_producer();
-    release_consumer();  // Sooner, or after the loads, is slower.
+    if (thread_index() >= args.num_vectors) slot = nullptr;
   }
 };
+
+// A kernel for each index type, named <operation>_<row format>_<cache format>_<bytes of a slot>.
+#define ROW_KERNELS(name, operation, ...)                                 \
+  KERNEL(name##_4, RowArgs) { operation(args, Codec{__VA_ARGS__, 4}); } \
+  KERNEL(name##_8, RowArgs) { operation(args, Codec{__VA_ARGS__, 8}); }
 
 INLINE bool is_scale(float scale) { return (scale >= MIN_SCALE) & (scale <= MAX_SCALE); }
 

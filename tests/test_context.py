@@ -135,7 +135,7 @@ def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, context
     cache.check()
 
 
-@pytest.mark.parametrize("name", ["store", "gather"])
+@pytest.mark.parametrize("name", ["store", "gather", "commit"])
 def test_no_global_access_comes_before_the_wait(name):
     ptx = (files("kvcuda") / "ptx" / "sm_90" / f"{name}.ptx").read_text()
     kernels = ptx.split(".entry ")[1:]

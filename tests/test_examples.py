@@ -53,12 +53,16 @@ def tiny(tmp_path_factory):
         shapes |= {f"{at}{name}_layernorm": 32 for name in ("input", "post_attention")}
         shapes |= {f"{at}self_attn.{x}_proj": (16 if x in "kv" else 32, 32) for x in "qkvo"}
         shapes |= {f"{at}mlp.{name}_proj": (32, 32) for name in ("gate", "up", "down")}
-    weights = {f"{name}.weight": rng.normal(0, 0.5, size).astype("f") for name, size in shapes.items()}
+    weights = {
+        f"{name}.weight": rng.normal(0, 0.5, size).astype("f") for name, size in shapes.items()
+    }
     save_file(weights, folder / "model.safetensors")
     vocab = {chr(ord("a") + i): i for i in range(26)}
     tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}}
     for name, contents in ("config", config), ("tokenizer", tokenizer):
-        (folder / f"{name}.json").write_text(json.dumps(contents, indent=1), "utf-8-sig", None, "\r\n")
+        (folder / f"{name}.json").write_text(
+            json.dumps(contents, indent=1), "utf-8-sig", None, "\r\n"
+        )
     return folder
 
 
@@ -69,7 +73,10 @@ def test_the_real_model_gives_the_tokens_of_transformers(dev):
 
 
 def test_prompts_leave_the_batch_as_they_end(dev, host, tiny):
-    prompts, flags = ["b", "kvcuda" * 50, "paged", "cache"], ("--model", tiny, "--max-new-tokens", 40)
+    prompts, flags = (
+        ["b", "kvcuda" * 50, "paged", "cache"],
+        ("--model", tiny, "--max-new-tokens", 40),
+    )
     together = tokens_of(dev, prompts, *flags)
     assert together == [tokens_of(host, [prompt], *flags)[0] for prompt in prompts]
     assert len({len(tokens) for tokens in together}) > 2

@@ -110,7 +110,9 @@ def test_a_cache_over_4_gib(dev, s, layout):
     assert_same(cache.gather(0, [131_070 * 16], stream=s)[0], k[3:])
     for layer, stored in (cache.keys[0], k), (cache.values[0], v):
         words, step = layer.reshape(-1).view("uint64"), 2**24
-        changed = sum(np.count_nonzero(words[i:][:step].numpy()) for i in range(0, len(words), step))
+        changed = sum(
+            np.count_nonzero(words[i:][:step].numpy()) for i in range(0, len(words), step)
+        )
         assert changed == 5 * stored[0].nbytes // 8
     del cache, layer, words
     dev.trim()
@@ -293,7 +295,9 @@ def test_bad_arrays_on_the_device(dev, s):
 
 def test_work_cannot_mix_devices(gpu, host):
     cache = kv.PagedCache(SPEC, 4, device=gpu)
-    with pytest.raises(ValueError, match=r'k is on Device\("cpu"\), but the work is on Device\(0\)'):
+    with pytest.raises(
+        ValueError, match=r'k is on Device\("cpu"\), but the work is on Device\(0\)'
+    ):
         cache.store(0, put(host, K), V, [0, 1])
     with pytest.raises(ValueError, match="stream is on"):
         cache.store(0, K, V, [0, 1], stream=host.stream())

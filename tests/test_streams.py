@@ -108,7 +108,8 @@ def test_hold_gives_up_rather_than_hang(s):
 
 
 def test_a_full_queue_blocks_only_its_caller(dev, s):
-    source, target = put(dev, np.arange(8), np.zeros(4, int))
+    source, target, spare = put(dev, np.arange(8), np.zeros(4, int), np.zeros(8, int))
+    other = dev.stream()  # The driver would make creating it wait too.
     worker = threading.Thread(
         target=lambda: [target.copy_from(source[::2], stream=s) for _ in range(3000)]
     )
@@ -116,7 +117,8 @@ def test_a_full_queue_blocks_only_its_caller(dev, s):
         worker.start()
         worker.join(0.3)
         assert worker.is_alive()
-        assert source.copy(stream=dev.stream()).numpy()[-1] == 7
+        spare.copy_from(source, stream=other)
+        assert spare.numpy()[-1] == 7
     worker.join()
     assert target.numpy().tolist() == [0, 2, 4, 6]
 

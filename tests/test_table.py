@@ -229,6 +229,8 @@ def test_a_graph_for_32_tokens_replayed_after_a_commit_of_20(dev, s):
         (lambda t: t.append(0, [1, 2, 3]), ValueError, "row 0 has 2 blocks, and 3 more"),
         (lambda t: t.append(0, [1, -1]), ValueError, r"blocks\[1\] is -1"),
         (lambda t: t.append(0, [1, 2**31]), ValueError, r"blocks\[1\] is 2147483648"),
+        (lambda t: t.append(0, range(2**40)), ValueError, "over the limit of 67,108,864"),
+        (lambda t: t.append(0, np.array([1, -(2**63)])), ValueError, r"blocks\[1\] is -9"),
         (lambda t: t.append(0, 1), TypeError, "blocks must be a list"),
         (lambda t: t.append(2, [1]), ValueError, "row is 2"),
         (lambda t: t.truncate(0, 3), ValueError, "num_blocks is 3, but row 0 has 2"),

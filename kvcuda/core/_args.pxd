@@ -57,14 +57,14 @@ cdef extern from "args.h" nogil:
         uint32_t num_blocks, null_block, vector_bytes
 
     struct BatchRow:
-        int32_t row, num_blocks, num_applied, ids_offset, num_stale
-        int32_t start, count, token_offset, csr_offset
+        int32_t place, num_blocks, start, ids_end, tokens_end, indices_end
 
     struct CommitArgs:
         const BatchRow* batch
         const int32_t* ids
         int32_t* table
         int32_t* block_table
+        int32_t* num_shown
         int32_t* seq_lens
         int64_t* slot_mapping
         int32_t* indptr
@@ -83,6 +83,10 @@ cdef extern from "args.h" nogil:
         uint32_t ndim, num_vectors, vector_bytes
 
 
+cdef extern from *:
+    int trailing_zeros "__builtin_ctzll"(unsigned long long)
+
+
 cdef enum:
     MAX_INDEX = 0x7fffffff  # The largest number that a Divisor divides.
 
@@ -91,3 +95,7 @@ cdef inline int64_t widest_vector(int64_t bits, int64_t limit) noexcept:
     """The largest power of two, up to `limit`, that divides all the numbers ORed into `bits`."""
     bits |= limit
     return bits & -bits
+
+
+cdef inline int64_t in_units(int64_t number, int64_t power_of_two) noexcept:
+    return number >> trailing_zeros(power_of_two)

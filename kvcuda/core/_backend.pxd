@@ -39,7 +39,7 @@ cdef class Backend:
 
     cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL
     cdef object free_bytes(self)
-    cdef int free(self, char* address, bint on_host) except -1
+    cdef int deallocate(self, char* address, bint on_host) except -1
 
     cdef uintptr_t create_stream(self, int priority) except 0
     cdef int destroy_stream(self, uintptr_t stream) except -1

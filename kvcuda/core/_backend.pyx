@@ -19,7 +19,7 @@ cdef class Backend:
     cdef object free_bytes(self):
         raise NotImplementedError
 
-    cdef int free(self, char* address, bint on_host) except -1:
+    cdef int deallocate(self, char* address, bint on_host) except -1:
         """May block until the whole device is idle."""
         raise NotImplementedError
 

@@ -10,6 +10,7 @@ from ._backend cimport (
     COPY,
     DEFAULT_STREAM,
     LAUNCH,
+    PER_THREAD_STREAM,
     REPLAY,
     WAIT_EVENT,
     WAIT_FLAG,
@@ -27,13 +28,15 @@ ctypedef cu.CUresult (*ElapsedTime)(float*, cu.CUevent, cu.CUevent) noexcept nog
 # What a thread had before `enter`.
 cdef struct Visit:
     bint pushed
+    bint relaxed
     cu.CUstreamCaptureMode mode
 
 
 cdef class CudaBackend(Backend):
     """A GPU's primary context, with every kernel loaded. It is never closed.
 
-    `architecture` picks older PTX than the GPU could run.
+    While one thread is stuck on a full queue, the driver holds up whoever creates or destroys
+    something, so those calls let go of the GIL. `architecture` picks older PTX, for tests.
     """
 
     cdef cu.CUdevice device
@@ -111,26 +114,28 @@ cdef class CudaBackend(Backend):
             self.kernels[name.decode()] = <uintptr_t>function
         return 0
 
-    cdef inline Visit enter(self) except *:
+    cdef inline Visit enter(self, bint relaxed=True) except *:
         """Make our context current, and our calls harmless to other libraries' captures.
 
         In the default capture mode, even an event query breaks a capture that another thread has
-        begun in global mode.
+        begun in global mode. A launch does not, and is spared the time.
         """
         cdef cu.CUcontext current = NULL
-        cdef Visit visit = Visit(False, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+        cdef Visit visit = Visit(False, relaxed, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
         refuse_fork()
         cu.cuCtxGetCurrent(&current)
         if current != self.context:
             check(cu.cuCtxPushCurrent(self.context), "entering the GPU's context")
             visit.pushed = True
-        cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
+        if visit.relaxed:
+            cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
         return visit
 
     cdef inline int leave(self, Visit visit, cu.CUresult status, str doing) except -1:
         """Undo `enter`, then raise if `status` is an error."""
         cdef cu.CUcontext ours
-        cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
+        if visit.relaxed:
+            cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
         if visit.pushed:
             cu.cuCtxPopCurrent(&ours)
         return check(status, doing)
@@ -165,7 +170,7 @@ cdef class CudaBackend(Backend):
         self.leave(visit, cu.cuMemGetInfo(&free, &total), "reading the GPU's free memory")
         return free
 
-    cdef int free(self, char* address, bint on_host) except -1:
+    cdef int deallocate(self, char* address, bint on_host) except -1:
         visit = self.enter()
         with nogil:
             status = cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(<uintptr_t>address)
@@ -174,7 +179,8 @@ cdef class CudaBackend(Backend):
     cdef uintptr_t create_stream(self, int priority) except 0:
         cdef cu.CUstream stream = NULL
         visit = self.enter()
-        status = cu.cuStreamCreateWithPriority(&stream, cu.CU_STREAM_NON_BLOCKING, priority)
+        with nogil:
+            status = cu.cuStreamCreateWithPriority(&stream, cu.CU_STREAM_NON_BLOCKING, priority)
         self.leave(visit, status, "creating a stream")
         return <uintptr_t>stream
 
@@ -182,14 +188,15 @@ cdef class CudaBackend(Backend):
         if is_forked():
             return 0
         visit = self.enter()
-        cu.cuStreamDestroy(<cu.CUstream>stream)
+        with nogil:
+            cu.cuStreamDestroy(<cu.CUstream>stream)
         return self.leave(visit, cu.CUDA_SUCCESS, "")
 
     cdef object stream_priority(self, uintptr_t stream):
         cdef cu.CUcontext owner = NULL
         cdef cu.CUdevice device = -1
         cdef int priority = 0
-        if 2 < stream < 65536:  # The driver would dereference it.
+        if PER_THREAD_STREAM < stream < 65536:  # The driver would dereference it.
             return None
         visit = self.enter()
         # By device, since a green context's streams are as good as the primary context's.
@@ -203,6 +210,9 @@ cdef class CudaBackend(Backend):
 
     cdef bint is_capturing(self, uintptr_t stream) except -1:
         cdef cu.CUstreamCaptureStatus capture = cu.CU_STREAM_CAPTURE_STATUS_NONE
+        if stream > PER_THREAD_STREAM and not is_forked():  # Such a stream knows its context.
+            if cu.cuStreamIsCapturing(<cu.CUstream>stream, &capture) == cu.CUDA_SUCCESS:
+                return capture != cu.CU_STREAM_CAPTURE_STATUS_NONE
         visit = self.enter()
         status = cu.cuStreamIsCapturing(<cu.CUstream>stream, &capture)
         if stream == DEFAULT_STREAM and status == cu.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
@@ -215,7 +225,7 @@ cdef class CudaBackend(Backend):
         return capture != cu.CU_STREAM_CAPTURE_STATUS_NONE
 
     cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
-        visit = self.enter()
+        visit = self.enter(command.action != LAUNCH)
         with nogil:
             status = self.issue(<cu.CUstream>stream, command)
             if event and status == cu.CUDA_SUCCESS:
@@ -256,8 +266,10 @@ cdef class CudaBackend(Backend):
 
     cdef uintptr_t create_event(self, bint timing) except 0:
         cdef cu.CUevent event = NULL
+        cdef unsigned flags = cu.CU_EVENT_DEFAULT if timing else cu.CU_EVENT_DISABLE_TIMING
         visit = self.enter()
-        status = cu.cuEventCreate(&event, 0 if timing else <unsigned>cu.CU_EVENT_DISABLE_TIMING)
+        with nogil:
+            status = cu.cuEventCreate(&event, flags)
         self.leave(visit, status, "creating an event")
         return <uintptr_t>event
 
@@ -302,5 +314,6 @@ cdef class CudaBackend(Backend):
         if is_forked():
             return 0
         visit = self.enter()
-        cu.cuGraphExecDestroy(<cu.CUgraphExec>graph)
+        with nogil:
+            cu.cuGraphExecDestroy(<cu.CUgraphExec>graph)
         return self.leave(visit, cu.CUDA_SUCCESS, "")

@@ -36,6 +36,9 @@ cdef dict BY_NUMPY = {known.numpy: known for known in ALL}
 
 
 cpdef DType as_dtype(dtype, str name="dtype"):
+    for known in ALL:
+        if (<DType>known).numpy is dtype:
+            return <DType>known
     try:
         return BY_NUMPY[np.dtype(dtype) if dtype is not None else None]
     except (TypeError, KeyError):

@@ -147,7 +147,7 @@ cdef class HostBackend(Backend):
     cdef object free_bytes(self):
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
-    cdef int free(self, char* address, bint on_host) except -1:
+    cdef int deallocate(self, char* address, bint on_host) except -1:
         free(address)
         return 0
 

@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
-from libc.stdint cimport int32_t
-from libc.string cimport memcpy
 
-cdef object NUMPY_ARRAY = np.ndarray, INT32 = np.dtype(np.int32), INT64 = np.dtype(np.int64)
+ctypedef fused Integer:
+    int32_t
+    int64_t
+
+cdef Py_ssize_t MAX_LENGTH = 1 << 26
+cdef type NUMPY_ARRAY = np.ndarray
+cdef object INT32 = np.dtype(np.int32), INT64 = np.dtype(np.int64)
 
 
 cdef int refuse(value, str name, int64_t least, int64_t most) except -1:
@@ -32,19 +36,23 @@ cpdef int64_t read_int(value, str name, int64_t least, int64_t most) except? -1:
     return number
 
 
-cdef int read_ints(values, str name, int64_t least, int64_t most, vector[int64_t]& out) except -1:
-    """Copy a list, tuple, range or one-dimensional NumPy array into the empty `out`."""
+cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t]& out) except -1:
+    """Copy a list, tuple, range or one-dimensional NumPy array over `out`."""
     cdef int64_t number = 0
-    if isinstance(values, NUMPY_ARRAY):
+    cdef bint is_array = not isinstance(values, (list, tuple)) and type(values) is not range
+    if is_array:
+        if not isinstance(values, NUMPY_ARRAY):
+            raise TypeError(f"{name} must be a list or NumPy array of integers, not {type(values)}")
         if values.ndim != 1:
             raise ValueError(f"{name} has shape {values.shape}, but must have one dimension")
+    if len(values) > MAX_LENGTH:
+        raise ValueError(f"{name} has {len(values):,} entries, over the limit of {MAX_LENGTH:,}")
+    if is_array:
         dtype = values.dtype
-        if dtype is INT64 or dtype is INT32:
-            return read_buffer(values, name, least, most, out)
+        if (dtype is INT64 or dtype is INT32) and read_buffer(values, least, most, out):
+            return 0
         values = values.tolist()
-    elif not isinstance(values, (list, tuple, range)):
-        raise TypeError(f"{name} must be a list or a NumPy array of integers, not {type(values)}")
-    out.reserve(min(len(values), 1 << 20))
+    out.clear()
     for value in values:
         if not convert(value, least, most, &number):
             refuse(value, f"{name}[{out.size()}]", least, most)
@@ -52,21 +60,28 @@ cdef int read_ints(values, str name, int64_t least, int64_t most, vector[int64_t
     return 0
 
 
-cdef int read_buffer(values, str name, int64_t least, int64_t most, vector[int64_t]& out) except -1:
+cdef bint read_buffer(values, int32_t least, int32_t most, vector[int32_t]& out) except -1:
+    """The fast path, for compact int32 and int64. Returns False if it cannot vouch for them."""
     cdef Py_buffer buffer
-    cdef Py_ssize_t i
-    cdef int32_t narrow = 0
-    PyObject_GetBuffer(values, &buffer, PyBUF_RECORDS_RO)
+    PyObject_GetBuffer(values, &buffer, PyBUF_STRIDES)
     try:
+        if buffer.strides[0] != buffer.itemsize or <size_t>buffer.buf % buffer.itemsize:
+            return False
         out.resize(buffer.shape[0])
-        for i in range(buffer.shape[0]):
-            if buffer.itemsize == 8:
-                memcpy(&out[i], <char*>buffer.buf + i * buffer.strides[0], 8)
-            else:
-                memcpy(&narrow, <char*>buffer.buf + i * buffer.strides[0], 4)
-                out[i] = narrow
-            if not least <= out[i] <= most:
-                refuse(out[i], f"{name}[{i}]", least, most)
+        if buffer.itemsize == 8:
+            return narrow(<int64_t*>buffer.buf, out.data(), buffer.shape[0], least, most)
+        return narrow(<int32_t*>buffer.buf, out.data(), buffer.shape[0], least, most)
     finally:
         PyBuffer_Release(&buffer)
-    return 0
+
+
+cdef inline bint narrow(
+    const Integer* values, int32_t* out, Py_ssize_t count, int32_t least, int32_t most
+) noexcept:
+    """Both differences are positive only within range. With no branch, the loop is vectorised."""
+    cdef Integer signs = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        signs |= (values[i] - least) | (most - values[i])
+        out[i] = <int32_t>values[i]
+    return signs >= 0

@@ -1,19 +1,24 @@
 """Other libraries' arrays in, and ours out, with no copy and in stream order."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 
 from cpython.pycapsule cimport PyCapsule_CheckExact
 from libc.stdint cimport int64_t, uintptr_t
 
+from ._backend cimport DEFAULT_STREAM
 from ._copy cimport join, stage
 from ._dlpack cimport DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, capsule_device, consume
 from ._dtypes cimport as_dtype
+from ._stream cimport Timeline
 from ._view cimport DEVICE
 
 from ._device import Device
 
-cdef tuple HOST_DATA = (np.ndarray, list, tuple, range, np.generic, int, float)
+cdef type NUMPY_ARRAY = np.ndarray, NUMPY_SCALAR = np.generic
+cdef object cupy_array = None, cupy_stream = None  # Found when the first CuPy array comes.
 cdef tuple DLPACK_VERSION = (1, 1)
 # NumPy has no typestr for these. "V1" could be any 8-bit float, so it is not read.
 cdef dict TYPESTRS = {"V2": ml_dtypes.bfloat16, "f1": ml_dtypes.float8_e5m2}
@@ -26,17 +31,10 @@ cdef int refuse_type(array, str name) except -1:
     )
 
 
-cdef (int, int) locate(array, str name) except *:
-    """The DLPack device of a capsule or of a DLPack producer, or (0, 0) for anything else."""
-    if PyCapsule_CheckExact(array):
-        return capsule_device(array, name)
-    method = getattr(array, "__dlpack_device__", None)
-    if method is None:
-        return 0, 0
-    kind, ordinal = method()
-    if kind not in (DL_CUDA, DL_CPU, DL_CUDA_HOST, DL_CUDA_MANAGED):
-        raise ValueError(f"{name} is on DLPack device type {kind}, which is not CUDA or the host")
-    return kind, ordinal
+cdef inline bint is_host_data(array) except -1:
+    if isinstance(array, NUMPY_ARRAY) or isinstance(array, NUMPY_SCALAR):
+        return True
+    return isinstance(array, (list, tuple, int, float)) or type(array) is range
 
 
 cdef object interface_ordinal(dict interface, str name):
@@ -53,19 +51,20 @@ cpdef object device_of(array, str name):
     """The device that an array is on, or None for data that would have to be uploaded."""
     if isinstance(array, View):
         return (<View>array).pool.timeline.device
-    if isinstance(array, HOST_DATA):
+    if is_host_data(array):
         return None
-    kind, ordinal = locate(array, name)
-    if kind:
-        return Device("cpu" if kind in (DL_CPU, DL_CUDA_HOST) else ordinal)
+    cdef bint is_capsule = PyCapsule_CheckExact(array)
+    if is_capsule or hasattr(array, "__dlpack_device__"):
+        kind, ordinal = capsule_device(array, name) if is_capsule else array.__dlpack_device__()
+        return Device(ordinal if kind in (DL_CUDA, DL_CUDA_MANAGED) else "cpu")
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
         refuse_type(array, name)
     return Device(interface_ordinal(interface, name) or 0)
 
 
-cdef int refuse_device(str name, found, Pool pool) except -1:
-    raise ValueError(f"{name} is on {found}, but the work is on {pool.timeline.device}")
+cdef int refuse_device(str name, found, Timeline timeline) except -1:
+    raise ValueError(f"{name} is on {found}, but the work is on {timeline.device}")
 
 
 cdef object adopt(array, Pool pool, Stream stream, str name):
@@ -76,34 +75,54 @@ cdef object adopt(array, Pool pool, Stream stream, str name):
     """
     if isinstance(array, View):
         if (<View>array).pool is not pool:
-            refuse_device(name, (<View>array).pool.timeline.device, pool)
+            refuse_device(name, (<View>array).pool.timeline.device, pool.timeline)
         return array
-    if isinstance(array, HOST_DATA):
+    if is_host_data(array):
         return array
 
     cdef View view = View.__new__(View)
-    cdef int ours = pool.timeline.backend.ordinal
-    kind, ordinal = locate(array, name)
-    cdef bint on_host = kind == DL_CPU or kind == DL_CUDA_HOST
+    cdef int ours = pool.timeline.backend.ordinal, kind = DL_CUDA, ordinal
     view.pool = pool
-    if not kind:
+    if is_cupy(array):
+        read_cupy(view, array, stream, name)
+    elif (capsule := ask_for_capsule(array, stream, name)) is None:
         read_interface(view, array, stream, name)
-    elif kind == DL_CUDA and ordinal != ours or kind == DL_CUDA_MANAGED and ours < 0:
-        refuse_device(name, f"GPU {ordinal}", pool)
-    elif PyCapsule_CheckExact(array):
-        consume(view, array, name)
     else:
-        order = None if on_host else -1 if stream.is_capturing() else stream.handle
-        try:
-            capsule = array.__dlpack__(stream=order, max_version=DLPACK_VERSION)
-        except TypeError:  # A producer from before DLPack 1.0.
-            capsule = array.__dlpack__(stream=order)
+        kind, ordinal = capsule_device(capsule, name)
+        check_device(kind, ordinal, pool.timeline, name)
         consume(view, capsule, name)
     check_layout(view, name)
-    if on_host and ours >= 0:
+    if ours >= 0 and (kind == DL_CPU or kind == DL_CUDA_HOST):
         return view.host_array()
     stream.count_loan(view)
     return view
+
+
+cdef int check_device(int kind, int ordinal, Timeline timeline, str name) except -1:
+    cdef int ours = timeline.backend.ordinal
+    if kind == DL_CUDA and ordinal != ours or kind == DL_CUDA_MANAGED and ours < 0:
+        refuse_device(name, f"GPU {ordinal}", timeline)
+    if kind not in (DL_CUDA, DL_CPU, DL_CUDA_HOST, DL_CUDA_MANAGED):
+        refuse_device(name, f"DLPack device type {kind}", timeline)
+    return 0
+
+
+cdef object ask_for_capsule(array, Stream stream, str name):
+    """Returns None if the array is not a DLPack producer."""
+    if PyCapsule_CheckExact(array):
+        return array
+    export = getattr(array, "__dlpack__", None)
+    if export is None:
+        return None
+    kind, ordinal = array.__dlpack_device__()
+    check_device(kind, ordinal, stream.timeline, name)
+    order = None
+    if kind != DL_CPU and kind != DL_CUDA_HOST:
+        order = -1 if stream.is_capturing() else stream.handle
+    try:
+        return export(stream=order, max_version=DLPACK_VERSION)
+    except TypeError:  # A producer from before DLPack 1.0.
+        return export(stream=order)
 
 
 cdef int read_interface(View view, array, Stream stream, str name) except -1:
@@ -112,10 +131,10 @@ cdef int read_interface(View view, array, Stream stream, str name) except -1:
         refuse_type(array, name)
     timeline = stream.timeline
     if timeline.backend.ordinal < 0:
-        refuse_device(name, "a GPU", view.pool)
+        refuse_device(name, "a GPU", timeline)
     ordinal = interface_ordinal(interface, name)
     if ordinal is not None and ordinal != timeline.backend.ordinal:
-        refuse_device(name, f"GPU {ordinal}", view.pool)
+        refuse_device(name, f"GPU {ordinal}", timeline)
     if interface.get("mask") is not None:
         raise ValueError(f"{name} is a masked array, which kvcuda does not take")
     typestr, strides = interface["typestr"], interface.get("strides")
@@ -129,12 +148,40 @@ cdef int read_interface(View view, array, Stream stream, str name) except -1:
             view.stride[axis] = strides[axis]
     address, view.frozen = interface["data"]
     view.data, view.owner = <char*><uintptr_t>address, array
-    if interface.get("stream") is not None and not stream.is_capturing():
-        producer = timeline.resolve(interface["stream"])
-        if producer.handle != stream.handle:
-            producer.refuse_capture(f"waiting for {name} from outside the graph")
-            stream.follow(producer.mark((), ()))
-    return 0
+    producer = interface.get("stream")
+    return 0 if producer is None else follow_producer(producer, stream, name)
+
+
+cdef bint is_cupy(array) except -1:
+    global cupy_array, cupy_stream
+    if cupy_array is None and "cupy" in sys.modules:
+        if type(array) is getattr(sys.modules["cupy"], "ndarray", None):
+            cupy_array, cupy_stream = type(array), sys.modules["cupy"].cuda.get_current_stream
+    return type(array) is cupy_array
+
+
+cdef int read_cupy(View view, array, Stream stream, str name) except -1:
+    """What both protocols would say, several times sooner: a bfloat16 export takes 3 µs."""
+    pointer = array.data
+    ordinal = pointer.device_id
+    cdef tuple shape = array.shape, strides = array.strides
+    if ordinal != -1 or stream.timeline.backend.ordinal < 0:  # An empty array may have no device.
+        check_device(DL_CUDA, max(<int>ordinal, 0), stream.timeline, name)
+    view.element = as_dtype(array.dtype, name)
+    view.set_shape(shape)
+    for axis in range(view.rank):
+        view.stride[axis] = strides[axis]
+    view.data, view.owner = <char*><uintptr_t>pointer.ptr, array
+    return follow_producer(cupy_stream(stream.timeline.backend.ordinal).ptr, stream, name)
+
+
+cdef int follow_producer(handle, Stream stream, str name) except -1:
+    if (<uintptr_t>handle or DEFAULT_STREAM) == stream.handle or stream.is_capturing():
+        return 0
+    producer = stream.timeline.resolve(handle)
+    if producer.is_capturing():
+        raise RuntimeError(f"{name} comes from a stream under capture; pass that one as stream=")
+    return stream.follow(producer.mark((), ()))
 
 
 cdef int check_layout(View view, str name) except -1:
@@ -144,7 +191,7 @@ cdef int check_layout(View view, str name) except -1:
         if view.extent[axis] < 0:
             raise ValueError(f"{name} has shape {view.get_shape()}")
         bits |= view.stride[axis]
-    if view.count() and (not view.data or bits % view.element.itemsize):
+    if view.count() and (not view.data or bits & (view.element.itemsize - 1)):
         raise ValueError(
             f"{name} has address {<uintptr_t>view.data:#x} and strides {view.get_strides()}, but "
             f"{view.element} needs a real address and multiples of {view.element.itemsize} bytes"

@@ -11,7 +11,7 @@ cimport cython
 # by any allocation that is allowed to.
 cdef int64_t IDLE_SPARE_BYTES = 256 << 20
 cdef int64_t MAX_SPARE_BYTES = <int64_t>4 << 30
-cdef int64_t LEAST_COUNTED_BYTES = 64 << 10  # So that the limits bound the number of blocks too.
+cdef int64_t SMALL_BYTES = 64 << 10  # A block counts as no less, which bounds their number too.
 
 
 cdef int64_t size_class(int64_t nbytes) noexcept:
@@ -19,7 +19,7 @@ cdef int64_t size_class(int64_t nbytes) noexcept:
     cdef int64_t step = 512
     while step * 8 <= nbytes and step < 2 << 20:
         step *= 2
-    return (max(nbytes, 1) + step - 1) // step * step
+    return (max(nbytes, 1) + step - 1) & -step
 
 
 @cython.final
@@ -30,7 +30,7 @@ cdef class Allocation:
         cdef int64_t key = 0 if self.exported else self.nbytes * 2 + self.on_host
         if self.address:
             self.pool.spare[key].push_back(Block(self.address, self.on_host))
-            self.pool.spare_bytes += max(self.nbytes, LEAST_COUNTED_BYTES)
+            self.pool.spare_bytes += max(self.nbytes, SMALL_BYTES)
 
 
 @cython.final
@@ -46,7 +46,8 @@ cdef class Pool:
         nbytes = size_class(nbytes)
         allocation.pool, allocation.nbytes, allocation.on_host = self, nbytes, on_host
         allocation.address = self.take_spare(nbytes, on_host)
-        if not allocation.address:
+        # Finished work may be holding one. For a small block, having a few more costs less.
+        if not allocation.address and nbytes > SMALL_BYTES:
             self.timeline.sweep()
             allocation.address = self.take_spare(nbytes, on_host)
         if allocation.address:
@@ -56,7 +57,7 @@ cdef class Pool:
             self.trim_excess()
         self.num_driver_allocations += 1
         allocation.address = backend.allocate(nbytes, on_host)
-        if not allocation.address and self.spare_bytes:
+        if not allocation.address:
             self.trim()
             allocation.address = backend.allocate(nbytes, on_host)
         if allocation.address:
@@ -75,7 +76,7 @@ cdef class Pool:
             return NULL
         address = blocks.back().address
         blocks.pop_back()
-        self.spare_bytes -= max(nbytes, LEAST_COUNTED_BYTES)
+        self.spare_bytes -= max(nbytes, SMALL_BYTES)
         return address
 
     cpdef int trim(self) except -1:
@@ -86,7 +87,7 @@ cdef class Pool:
         self.spare_bytes = 0
         for entry in doomed:
             for block in entry.second:
-                self.timeline.backend.free(block.address, block.on_host)
+                self.timeline.backend.deallocate(block.address, block.on_host)
         return 0
 
     cpdef int trim_excess(self) except -1:

@@ -259,5 +259,5 @@ def asarray(x, dtype=None, *, device=None, memory=None, stream=None):
     if memory is not None and place_of(memory, pool) != array.place:
         raise ValueError(f"x is in {array.memory} memory, not {memory}; use copy(memory=)")
     if found is not x and pool.timeline.backend.ordinal >= 0 and not queue.is_capturing():
-        array.ready = queue.mark((found,), ())
+        queue.mark_import(array, found)
     return array

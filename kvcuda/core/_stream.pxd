@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
+from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
 from ._backend cimport Backend, Command
@@ -22,7 +23,7 @@ cdef class Event:
     cdef Stream stream
     cdef uintptr_t handle
     cdef int64_t serial
-    cdef bint timing, retired, captured
+    cdef bint timing, retired, captured, is_import
     cdef list capture  # The `capture` of its stream, if it was recorded into our own graph.
     cdef tuple written, read
 
@@ -37,10 +38,10 @@ cdef class Stream:
     cdef readonly int priority
     cdef bint owned
     cdef object lender
-    cdef object pending  # Events of unfinished work, oldest first.
+    cdef list pending  # Events of unfinished work, oldest first.
     cdef int64_t last_serial
     cdef int64_t credit
-    cdef cython.pymutex lock
+    cdef mutex lock
     cdef list capture  # Collects operands while our own graph captures the stream.
     cdef object __weakref__
 
@@ -48,6 +49,7 @@ cdef class Stream:
     cdef int refuse_capture(self, str what) except -1
     cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=*)
     cdef Event mark(self, tuple written, tuple read)
+    cdef int mark_import(self, Region region, Region memory) except -1
     cdef int follow(self, Event event) except -1
     cdef int follow_imports(self, tuple operands) except -1
     cdef void count_loan(self, Region region) noexcept
@@ -67,6 +69,7 @@ cdef class Timeline:
     cdef vector[uintptr_t] spare_events[2]  # Without and with timing.
     cdef readonly int num_captures
     cdef int64_t num_sweeps
+    cdef int64_t num_imports  # Pending events that are some Region's `ready`.
 
     cpdef Stream create(self, int priority)
     cpdef Stream borrow(self, theirs)

@@ -5,19 +5,21 @@ event holds the operands until a later call finds it complete, so no thread has 
 events say which queued work touches an array.
 """
 
-import operator
-from collections import deque
 from threading import get_ident
 
 cimport cython
+from cpython.number cimport PyIndex_Check
 from cpython.ref cimport Py_INCREF
+from libc.stdint cimport INT64_MAX
 
 from ._backend cimport DEFAULT_STREAM, NOTHING, PER_THREAD_STREAM, WAIT_EVENT, new_command
+from ._integers cimport read_int
+from ._lock cimport acquire
 
 cdef enum:
     # Asking after a finished event costs a third of a launch, so a stream asks once in this many
     # calls. Each MiB that it keeps another library from reusing counts as a call.
-    SWEEP_CREDIT = 32
+    SWEEP_CREDIT = 64
     MAX_BORROWED = 256
 
 
@@ -145,8 +147,9 @@ cdef class Stream:
         cdef Timeline timeline = self.timeline
         cdef Backend backend = timeline.backend
         cdef bint capturing = backend.is_capturing(self.handle)
-        self.follow_imports(written)
-        self.follow_imports(read)
+        if timeline.num_imports:
+            self.follow_imports(written)
+            self.follow_imports(read)
         if capturing and command.action != NOTHING:
             backend.submit(self.handle, command, 0)
             if self.capture is not None:
@@ -167,12 +170,16 @@ cdef class Stream:
             return event
 
         event.written, event.read = written, read
-        with self.lock:  # The backend lets other threads run, and `pending` must stay in order.
+        acquire(&self.lock)  # The backend lets other threads run, and `pending` must stay in order.
+        try:
             backend.submit(self.handle, command, event.handle)
             self.last_serial += 1
             event.serial = self.last_serial
+            if not self.pending:
+                timeline.busy.add(self)
             self.pending.append(event)
-            timeline.busy.add(self)
+        finally:
+            self.lock.unlock()
         self.credit -= 1
         if self.credit <= 0:
             timeline.num_sweeps += 1  # Now and then, streams that get no calls need one too.
@@ -183,6 +190,14 @@ cdef class Stream:
         """Count what is queued already, by anyone, as using these operands."""
         command = new_command(NOTHING)
         return self.submit(&command, written, read)
+
+    cdef int mark_import(self, Region region, Region memory) except -1:
+        """Make work on `region`, on any stream, wait for what this one has queued."""
+        region.ready = event = self.mark((memory,), ())
+        if not event.retired:
+            event.is_import = True
+            self.timeline.num_imports += 1
+        return 0
 
     cdef int follow(self, Event event) except -1:
         """Make later work wait for `event`."""
@@ -223,15 +238,18 @@ cdef class Stream:
 
     cdef int retire(self, int64_t serial) except -1:
         """Drop the operands of work up to `serial`. Their destructors may call kvcuda again."""
-        cdef Event event
-        while self.pending:
-            event = self.pending[0]
-            if event.serial > serial:
-                return 0
-            self.pending.popleft()
-            event.retired = True
-            event.written = event.read = None
-        self.timeline.busy.discard(self)
+        cdef list finished = []
+        for event in self.pending:
+            if (<Event>event).serial > serial:
+                break
+            (<Event>event).retired = True
+            self.timeline.num_imports -= (<Event>event).is_import
+            finished.append(event)
+        del self.pending[:len(finished)]
+        if not self.pending:
+            self.timeline.busy.discard(self)
+        for event in finished:
+            (<Event>event).written = (<Event>event).read = None
         return 0
 
 
@@ -239,15 +257,12 @@ cdef uintptr_t handle_of(stream) except 0:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         _, stream = protocol()
-    if isinstance(stream, bool) or not hasattr(type(stream), "__index__"):
+    if isinstance(stream, bool) or not PyIndex_Check(stream):
         raise TypeError(
             "stream must be a Stream, a raw handle or an object with __cuda_stream__, "
             f"not {type(stream)}"
         )
-    handle = operator.index(stream)
-    if not 0 <= handle < 1 << 64:
-        raise ValueError(f"stream is {handle}, which is no handle")
-    return handle or DEFAULT_STREAM
+    return read_int(stream, "the handle of stream", 0, INT64_MAX) or DEFAULT_STREAM
 
 
 cdef inline bint touches(tuple operands, Region region) noexcept:
@@ -287,7 +302,7 @@ cdef class Timeline:
         cdef Stream stream = Stream.__new__(Stream)
         stream.timeline, stream.handle, stream.priority = self, handle, priority
         stream.lender = lender
-        stream.pending = deque()
+        stream.pending = []
         stream.credit = SWEEP_CREDIT
         return stream
 

@@ -24,6 +24,8 @@ cdef class View(Region):
     cdef bint frozen
 
     cdef int allocate(self, Pool pool, shape, DType element, Memory place, bint may_trim) except -1
+    cdef int allocate_flat(self, Pool pool, int64_t count, DType element, Memory place) except -1
+    cdef int take_memory(self, Pool pool, Memory place, bint may_trim) except -1
     cdef void share(self, View other) noexcept
     cdef int set_shape(self, shape) except -1
     cdef void set_compact_strides(self) noexcept

@@ -28,11 +28,20 @@ cdef class View(Region):
     """A view never changes once it is handed out, so `index` and the like act on a new copy."""
 
     cdef int allocate(self, Pool pool, shape, DType element, Memory place, bint may_trim) except -1:
-        self.pool, self.element, self.place = pool, element, place
+        self.element = element
         self.set_shape(shape)
+        return self.take_memory(pool, place, may_trim)
+
+    cdef int allocate_flat(self, Pool pool, int64_t count, DType element, Memory place) except -1:
+        """For a step's own buffers."""
+        self.element, self.rank, self.extent[0] = element, 1, count
+        return self.take_memory(pool, place, False)
+
+    cdef int take_memory(self, Pool pool, Memory place, bint may_trim) except -1:
+        self.pool, self.place = pool, place
         self.set_compact_strides()
         cdef Allocation allocation = pool.allocate(
-            self.count() * element.itemsize, place != DEVICE, may_trim
+            self.count() * self.element.itemsize, place != DEVICE, may_trim
         )
         self.owner, self.data = allocation, allocation.address
         self.set_bounds()
@@ -47,13 +56,13 @@ cdef class View(Region):
         memcpy(self.stride, other.stride, sizeof(self.stride))
 
     cdef int set_shape(self, shape) except -1:
-        cdef int64_t room = MAX_BYTES
+        cdef double nbytes = self.element.itemsize
         check_rank(len(shape))
         self.rank = len(shape)
         for axis in range(self.rank):
             self.extent[axis] = read_int(shape[axis], "a size in shape", 0, INT64_MAX)
-            room //= max(self.extent[axis], 1)
-        if room < self.element.itemsize:
+            nbytes *= max(self.extent[axis], 1)
+        if nbytes > MAX_BYTES:
             raise ValueError(f"shape {tuple(shape)} is larger than any memory")
         return 0
 

@@ -68,9 +68,10 @@ class PagedCache(CacheOps):
         latent_dim: int | None = None,
         stream: StreamLike = None,
     ) -> PagedCache:
-        """A cache over the runtime's own arrays, one a layer, with any page, token and head strides.
+        """A cache over the runtime's own arrays, one a layer.
 
-        For MLA, give `latent_dim` and None as `values`. `stream` is as for `asarray`.
+        They may have any page, token and head strides. For MLA, give `latent_dim`, and None as
+        `values`. `stream` is as for `asarray`.
         """
         axes = axes_of(layout)
         if (values is None) != (latent_dim is not None):

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
 from ..core._memory cimport Pool
@@ -12,7 +12,7 @@ from ..core._view cimport View
 cdef class Ids:
     cdef Pool pool
     cdef int64_t count
-    cdef vector[int64_t] host  # Empty if they were given on the device.
+    cdef vector[int32_t] host  # Empty if they were given on the device.
     cdef View device
 
     cdef View on_device(self, Stream stream)

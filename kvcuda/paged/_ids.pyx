@@ -22,9 +22,9 @@ cdef class Ids:
         cdef View pinned
         if self.device is None:
             pinned = View.__new__(View)
-            pinned.allocate(self.pool, (self.count,), INT64, PINNED, False)
+            pinned.allocate_flat(self.pool, self.count, INT32, PINNED)
             if self.count:
-                memcpy(pinned.data, self.host.data(), self.count * sizeof(int64_t))
+                memcpy(pinned.data, self.host.data(), self.count * sizeof(int32_t))
             self.device = to_device(pinned, stream)
         return self.device
 
@@ -54,7 +54,7 @@ cdef int refuse_repeats(Ids ids, str name, int64_t null_block, int64_t per_block
     """Two writes to one place would race, and could leave a mix of both."""
     if ids.host.size() < 2:
         return 0
-    cdef vector[int64_t] ordered = ids.host
+    cdef vector[int32_t] ordered = ids.host
     sort(ordered.begin(), ordered.end())
     for i in range(1, ordered.size()):
         if ordered[i] == ordered[i - 1] >= 0 and ordered[i] // per_block != null_block:

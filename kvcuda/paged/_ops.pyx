@@ -3,7 +3,7 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uintptr_t
+from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uintptr_t
 from libcpp.algorithm cimport binary_search, sort
 from libcpp.vector cimport vector
 
@@ -21,6 +21,7 @@ from ..core._args cimport (
     Plane,
     RowArgs,
     RowPart,
+    in_units,
     make_divisor,
     widest_vector,
 )
@@ -128,7 +129,7 @@ cdef class CacheOps:
     cdef CopyBlocksArgs copy_args
     cdef uintptr_t copy_kernel
     cdef uintptr_t any_kernel[2]  # By operation.
-    cdef uintptr_t whole_vector_kernel[2][E5M2 + 1]  # By operation and row format.
+    cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
 
     def _bind(self, dict planes, list k, list v, View k_scales, View v_scales, null_block):
         """All arrays are [P, N, H, D]. `planes` has each piece of memory once, by its name."""
@@ -188,7 +189,8 @@ cdef class CacheOps:
             self.any_kernel[operation] = fallback = kernels[f"{verb}_any"]
             for i, rows in enumerate(FORMAT_NAMES):
                 name = f"{verb}_{rows}_{FORMAT_NAMES[self.element.format if i else 0]}"
-                self.whole_vector_kernel[operation][i] = kernels.get(name, fallback)
+                self.whole_vector_kernel[operation][i][0] = kernels.get(f"{name}_4", fallback)
+                self.whole_vector_kernel[operation][i][1] = kernels.get(f"{name}_8", fallback)
         return 0
 
     def store(self, layer, k, v, slots, *, stream=None):
@@ -288,25 +290,28 @@ cdef class CacheOps:
             whole = CONVERT_WIDTH
             args.row_format, args.cache_format = format, self.element.format
             args.vector_elements = widest_vector(
-                row_bits // k.element.itemsize | layer.alignment_bits // self.element.itemsize, whole
+                in_units(row_bits, k.element.itemsize)
+                | in_units(layer.alignment_bits, self.element.itemsize),
+                whole,
             )
-        args.k.head_vectors = self.k_width * units // args.vector_elements
-        args.v.head_vectors = self.v_width * units // args.vector_elements
+        args.k.head_vectors = in_units(self.k_width * units, args.vector_elements)
+        args.v.head_vectors = in_units(self.v_width * units, args.vector_elements)
         cdef int64_t head_vectors = max(args.k.head_vectors, args.v.head_vectors)
-        cdef int64_t most_tokens = MAX_INDEX // (self.heads * head_vectors)
-        if tokens > most_tokens:
-            raise ValueError(f"slots has {tokens:,} entries, but one call takes {most_tokens:,}")
-        args.head_vectors = make_divisor(head_vectors)
-        args.token_vectors = make_divisor(self.heads * head_vectors)
+        if tokens * self.heads * head_vectors > MAX_INDEX:
+            most = MAX_INDEX // (self.heads * head_vectors)
+            raise ValueError(f"slots has {tokens:,} entries, but one call takes {most:,}")
+        if args.head_vectors.value != head_vectors:  # Most calls are like the last.
+            args.head_vectors = self.row_args.head_vectors = make_divisor(head_vectors)
+            args.token_vectors = make_divisor(self.heads * head_vectors)
+            self.row_args.token_vectors = args.token_vectors
         args.num_vectors = tokens * self.heads * head_vectors
 
         cdef uint32_t threads = FEW_THREADS if args.num_vectors < MANY_VECTORS else MANY_THREADS
         cdef uintptr_t kernel = self.any_kernel[operation]
         if args.vector_elements == whole:
-            kernel = self.whole_vector_kernel[operation][format]
-        command = new_launch(
-            kernel, &args, sizeof(args), (args.num_vectors + threads - 1) // threads, threads
-        )
+            kernel = self.whole_vector_kernel[operation][format][args.slot_bytes == 8]
+        blocks = in_units(args.num_vectors + threads - 1, threads)
+        command = new_launch(kernel, &args, sizeof(args), blocks, threads)
         command.overlap = True
         if operation == STORE:
             read = k, v, slots, self.k_scales, self.v_scales
@@ -345,11 +350,11 @@ cdef class CacheOps:
         queue.submit(&command, self.everything, (self.planes, src_ids, dst_ids))
 
     cdef int refuse_chains(self, Ids sources, Ids targets) except -1:
-        cdef vector[int64_t] written
+        cdef vector[int32_t] written
         cdef size_t count = min(sources.host.size(), targets.host.size())
         for i in range(count):
             src, dst = sources.host[i], targets.host[i]
-            if src not in (-1, dst) and dst not in (-1, self.copy_args.null_block):
+            if src not in (-1, dst) and dst not in (-1, <int32_t>self.copy_args.null_block):
                 written.push_back(dst)
         sort(written.begin(), written.end())
         for i in range(count):
@@ -376,7 +381,8 @@ cdef class CacheOps:
         if block:
             limit = self.block_count
             raise IndexError(f"block {block} was skipped: the cache has blocks 0 to {limit - 1}")
+        value = np.uint32(scale & UINT32_MAX).view(np.float32)
         raise ValueError(
-            f"rows were skipped: a scale on the device was {np.uint32(scale & UINT32_MAX).view('f')}"
-            f", but must be from {MIN_SCALE:.3g} to {MAX_SCALE:.3g}"
+            f"rows were skipped: a scale on the device was {value}, but must be from "
+            f"{MIN_SCALE:.3g} to {MAX_SCALE:.3g}"
         )

@@ -1,23 +1,23 @@
 """The block table: kept on the host, and mirrored to the device by diffs.
 
-A caller's row names a stored row, so moving and swapping change no ids at all. A stored row knows
-how many of its ids the device has, and sends the rest when it is next in a batch.
+A row has a place in the device's table and takes it along when it is moved or swapped, so those
+change no ids. It knows how many of its ids the device has, and sends the rest with its next batch.
 """
-
-from collections import deque
 
 import numpy as np
 
 cimport cython
-from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uintptr_t
+from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uint32_t, uintptr_t
 from libc.string cimport memcpy
+from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
-from ..core._args cimport BatchRow, CommitArgs, divide, make_divisor
+from ..core._args cimport BatchRow, CommitArgs, Divisor, divide, make_divisor
 from ..core._backend cimport new_launch
 from ..core._copy cimport to_device
 from ..core._dtypes cimport DType, as_dtype
 from ..core._integers cimport read_int, read_ints
+from ..core._lock cimport acquire
 from ..core._memory cimport Pool
 from ..core._ndarray cimport alias
 from ..core._stream cimport Event, Stream
@@ -35,16 +35,16 @@ cdef enum:
     LEAST_DIFF_BYTES = 4096
 
 
-cdef cppclass StoredRow:
-    vector[int32_t] blocks
+cdef struct Row:
+    int32_t place
+    int32_t length
     int32_t num_applied
-    int64_t last_seen  # The last check of a batch that met this row.
+    uint32_t last_batch  # The last one that had this row, to tell if a batch has it twice.
 
 
-# What a commit needs, as found by checking its arguments.
-cdef struct Plan:
-    int64_t num_rows, num_tokens, num_indices, num_ids
-    int64_t longest  # The most entries or tokens that one thread block will walk.
+cdef struct Totals:
+    int64_t ids, tokens, indices
+    int32_t longest  # The most entries or tokens of one row.
 
 
 @cython.final
@@ -102,20 +102,21 @@ cdef class BlockTable:
     cdef readonly int32_t pad
     cdef readonly object device
     cdef Pool pool
-    cdef vector[StoredRow] stored
-    cdef vector[int32_t] names  # The stored row of each of the caller's rows.
-    cdef int64_t num_checks
+    cdef vector[Row] rows
+    cdef vector[vector[int32_t]] ids  # By place.
+    cdef vector[int32_t] scratch[3]  # Room for arguments. A call takes it, and puts it back.
+    cdef vector[int32_t] changed  # The rows that the diff being written has ids of.
+    cdef uint32_t num_batches
 
-    # What the outputs hold beyond padding, so that a commit clears that and no more.
-    cdef vector[int32_t] shown_blocks
-    cdef int64_t shown_rows, shown_tokens
+    # The last step's size, so that a commit clears what that left and no more.
+    cdef int64_t shown_rows, shown_tokens, shown_longest
 
     cdef View block_table, seq_lens, slot_mapping, indptr, indices, last_page_len
     cdef tuple buffers
     cdef CommitArgs args
     cdef uintptr_t kernel
-    cdef object in_flight
-    cdef cython.pymutex committing
+    cdef list in_flight
+    cdef mutex committing
     cdef object __weakref__
 
     def __init__(self, max_rows, max_blocks, block_size, *, device, pad=0, max_tokens=None):
@@ -133,10 +134,11 @@ cdef class BlockTable:
         self.device = device = Device(device)
         self.pool = device._pool
         self.kernel = self.pool.timeline.backend.kernels["commit"]
-        self.in_flight = deque()
+        self.in_flight = []
 
         shape = rows, self.max_blocks
         cdef View table = zeros(shape, np.int32, device=device)
+        cdef View num_shown = zeros(rows, np.int32, device=device)
         self.block_table = asarray(np.full(shape, self.pad, np.int32), device=device)
         self.slot_mapping = asarray(np.full(self.max_tokens, -1, np.int64), device=device)
         self.seq_lens = zeros(rows, np.int32, device=device)
@@ -144,10 +146,11 @@ cdef class BlockTable:
         self.indices = zeros(rows * self.max_blocks, np.int32, device=device)
         self.last_page_len = zeros(rows, np.int32, device=device)
         self.buffers = (
-            table, self.block_table, self.slot_mapping, self.seq_lens, self.indptr, self.indices,
-            self.last_page_len,
+            table, num_shown, self.block_table, self.slot_mapping, self.seq_lens, self.indptr,
+            self.indices, self.last_page_len,
         )
         self.args.table = <int32_t*>table.data
+        self.args.num_shown = <int32_t*>num_shown.data
         self.args.block_table = <int32_t*>self.block_table.data
         self.args.slot_mapping = <int64_t*>self.slot_mapping.data
         self.args.seq_lens = <int32_t*>self.seq_lens.data
@@ -157,9 +160,10 @@ cdef class BlockTable:
         self.args.max_blocks, self.args.pad = self.max_blocks, self.pad
         self.args.block_size = make_divisor(self.block_size)
 
-        self.stored.resize(rows)
-        self.shown_blocks.resize(rows)
-        self.names = range(rows)
+        self.ids.resize(rows)
+        self.changed.resize(rows)
+        for place in range(rows):
+            self.rows.push_back(Row(place, 0, 0, 0))
         self.max_rows = rows
 
     def __repr__(self):
@@ -168,53 +172,57 @@ cdef class BlockTable:
             f"block_size={self.block_size}, device={self.device})"
         )
 
-    cdef inline int64_t read_row(self, row, str name) except -1:
-        return read_int(row, name, 0, self.max_rows - 1)
+    cdef inline Row* row(self, row, str name) except NULL:
+        return &self.rows[read_int(row, name, 0, self.max_rows - 1)]
 
-    cdef inline StoredRow* row(self, int64_t row) noexcept:
-        return &self.stored[self.names[row]]
+    cdef void shorten(self, Row* row, int32_t length) noexcept:
+        self.ids[row.place].resize(length)
+        row.length, row.num_applied = length, min(row.num_applied, length)
 
     def blocks(self, row):
         """The blocks of a row, as a list, with changes that are not committed yet."""
-        return self.row(self.read_row(row, "row")).blocks
+        cdef vector[int32_t] ids = self.ids[self.row(row, "row").place]
+        return ids
 
     def append(self, row, blocks):
         """Add block ids to the end of a row."""
-        cdef vector[int64_t] ids
-        index = self.read_row(row, "row")
-        read_ints(blocks, "blocks", 0, INT32_MAX, ids)
-        stored = self.row(index)
-        if <int64_t>(stored.blocks.size() + ids.size()) > self.max_blocks:
+        cdef vector[int32_t] new
+        target = self.row(row, "row")
+        new.swap(self.scratch[0])
+        read_ints(blocks, "blocks", 0, INT32_MAX, new)
+        if target.length + <int64_t>new.size() > self.max_blocks:
             raise ValueError(
-                f"row {index} has {stored.blocks.size()} blocks, and {ids.size()} more would pass "
+                f"row {row} has {target.length} blocks, and {new.size()} more would pass "
                 f"max_blocks={self.max_blocks}"
             )
-        stored.blocks.insert(stored.blocks.end(), ids.begin(), ids.end())
+        ids = &self.ids[target.place]
+        ids.insert(ids.end(), new.begin(), new.end())
+        target.length = ids.size()
+        new.swap(self.scratch[0])
 
     def truncate(self, row, num_blocks):
         """Keep only the first `num_blocks` blocks of a row."""
-        index = self.read_row(row, "row")
+        target = self.row(row, "row")
         length = read_int(num_blocks, "num_blocks", 0, self.max_blocks)
-        stored = self.row(index)
-        if length > <int64_t>stored.blocks.size():
-            raise ValueError(f"num_blocks is {length}, but row {index} has {stored.blocks.size()}")
-        shorten(stored, length)
+        if length > target.length:
+            raise ValueError(f"num_blocks is {length}, but row {row} has {target.length}")
+        self.shorten(target, length)
 
     def clear(self, row):
         """Empty a row."""
-        shorten(self.row(self.read_row(row, "row")), 0)
+        self.shorten(self.row(row, "row"), 0)
 
     def swap(self, a, b):
         """Exchange two rows."""
-        i, j = self.read_row(a, "a"), self.read_row(b, "b")
-        self.names[i], self.names[j] = self.names[j], self.names[i]
+        one, other = self.row(a, "a"), self.row(b, "b")
+        one[0], other[0] = other[0], one[0]
 
     def move(self, src, dst):
         """Replace row `dst` with row `src`, and leave `src` empty unless it is `dst`."""
-        i, j = self.read_row(src, "src"), self.read_row(dst, "dst")
-        if i != j:
-            self.names[i], self.names[j] = self.names[j], self.names[i]
-            shorten(self.row(i), 0)
+        source, target = self.row(src, "src"), self.row(dst, "dst")
+        if source != target:
+            self.shorten(target, 0)
+            source[0], target[0] = target[0], source[0]
 
     def commit(self, rows, starts, counts, *, pad_rows=None, pad_tokens=None, stream=None):
         """Queue the step in which `rows[i]` gets `counts[i]` tokens from position `starts[i]`.
@@ -222,137 +230,144 @@ cdef class BlockTable:
         `pad_rows` and `pad_tokens` are sizes to pad the step's arrays to: with empty rows, and
         with slot -1. Blocks while 256 earlier commits are still queued.
         """
-        cdef vector[int64_t] batch, begin, count
-        read_ints(rows, "rows", 0, self.max_rows - 1, batch)
-        read_ints(starts, "starts", 0, MAX_COUNT, begin)
-        read_ints(counts, "counts", 0, MAX_COUNT, count)
-        if not batch.size() == begin.size() == count.size():
+        cdef vector[int32_t] batch[3]
+        for i in range(3):
+            batch[i].swap(self.scratch[i])
+        read_ints(rows, "rows", 0, self.max_rows - 1, batch[0])
+        read_ints(starts, "starts", 0, MAX_COUNT, batch[1])
+        read_ints(counts, "counts", 0, MAX_COUNT, batch[2])
+        cdef int64_t size = batch[0].size()
+        if not batch[0].size() == batch[1].size() == batch[2].size():
             raise ValueError(
-                f"rows, starts and counts must be equally long, not {batch.size()}, "
-                f"{begin.size()} and {count.size()}"
+                f"rows, starts and counts must be equally long, not {size}, {batch[1].size()} and "
+                f"{batch[2].size()}"
             )
-        cdef Plan plan = self.plan(batch, begin, count)
+        if size > self.max_rows:
+            raise ValueError(f"rows has {size} entries, over max_rows={self.max_rows}")
         cdef Step step = Step.__new__(Step)
-        step.table, step.num_indices = self, plan.num_indices
-        step.num_rows, step.num_tokens = plan.num_rows, plan.num_tokens
+        step.table, step.num_rows, step.num_tokens = self, size, -1
         if pad_rows is not None:
-            step.num_rows = read_int(pad_rows, "pad_rows", plan.num_rows, self.max_rows)
+            step.num_rows = read_int(pad_rows, "pad_rows", size, self.max_rows)
         if pad_tokens is not None:
-            step.num_tokens = read_int(pad_tokens, "pad_tokens", plan.num_tokens, self.max_tokens)
+            step.num_tokens = read_int(pad_tokens, "pad_tokens", 0, self.max_tokens)
         cdef Stream queue = self.pool.timeline.resolve(stream)
         queue.refuse_capture("commit()")
-
-        cdef View diff
-        cdef int64_t grid, nbytes = LEAST_DIFF_BYTES
-        with self.committing:
+        acquire(&self.committing)
+        try:
             self.make_room(queue)
-            grid = max(step.num_rows, self.shown_rows, 1)
-            while True:
-                while nbytes < diff_bytes(grid, plan):
-                    nbytes *= 2  # Few sizes, so that the pool has one ready.
-                diff = View.__new__(View)
-                diff.allocate(self.pool, (nbytes,), BYTE, PINNED, False)
-                # Other threads, and destructors, may have changed rows while that ran.
-                plan = self.plan(batch, begin, count)
-                if diff_bytes(grid, plan) <= nbytes:
-                    break
-            self.send(diff, grid, plan, batch, begin, count, queue)
+            self.send(batch, step, queue)
+        finally:
+            self.committing.unlock()
+        for i in range(3):
+            batch[i].swap(self.scratch[i])
         return step
-
-    cdef Plan plan(
-        self, const vector[int64_t]& batch, const vector[int64_t]& starts,
-        const vector[int64_t]& counts,
-    ) except *:
-        cdef Plan plan = Plan(batch.size(), 0, 0, 0, 0)
-        cdef int64_t length, end
-        self.num_checks += 1
-        for i in range(batch.size()):
-            stored = self.row(batch[i])
-            if stored.last_seen == self.num_checks:
-                raise ValueError(f"rows has {batch[i]} more than once")
-            stored.last_seen = self.num_checks
-            length, end = stored.blocks.size(), starts[i] + counts[i]
-            if end > length * self.block_size:
-                raise ValueError(
-                    f"row {batch[i]} would reach {end} tokens (start {starts[i]} + count "
-                    f"{counts[i]}), but its {length} blocks hold {length * self.block_size}"
-                )
-            plan.num_tokens += counts[i]
-            plan.num_indices += self.blocks_for(end)
-            plan.num_ids += length - stored.num_applied
-            plan.longest = max(plan.longest, length, counts[i])
-        if plan.num_tokens > self.max_tokens:
-            raise ValueError(f"counts add up to {plan.num_tokens}, over max_tokens={self.max_tokens}")
-        return plan
-
-    cdef inline int32_t blocks_for(self, int64_t tokens) noexcept:
-        return divide(tokens + self.block_size - 1, self.args.block_size)
 
     cdef int make_room(self, Stream stream) except -1:
         """Order this commit after the last one, on whatever stream, and bound those in flight."""
-        while self.in_flight and (<Event>self.in_flight[0]).retired:
-            self.in_flight.popleft()
+        cdef Py_ssize_t finished = 0
         if len(self.in_flight) >= MAX_AHEAD:
             (<Event>self.in_flight[0]).join()
-            self.in_flight.popleft()
+        while finished < len(self.in_flight) and (<Event>self.in_flight[finished]).retired:
+            finished += 1
+        if finished:
+            del self.in_flight[:finished]
         return stream.follow(self.in_flight[-1]) if self.in_flight else 0
 
-    cdef int send(
-        self, View diff, int64_t grid, Plan plan, const vector[int64_t]& batch,
-        const vector[int64_t]& starts, const vector[int64_t]& counts, Stream stream,
-    ) except -1:
-        cdef BatchRow* entries = <BatchRow*>diff.data
-        cdef int32_t* ids = <int32_t*>(entries + grid)
-        cdef BatchRow entry = BatchRow(0, 0, 0, 0, 0, 0, 0, 0, 0)
-        cdef int64_t i, fresh
-        for i in range(grid):
-            entry.num_blocks = entry.num_applied = entry.start = entry.count = fresh = 0
-            if i < plan.num_rows:
-                stored = self.row(batch[i])
-                entry.row, entry.start, entry.count = self.names[batch[i]], starts[i], counts[i]
-                entry.num_blocks, entry.num_applied = stored.blocks.size(), stored.num_applied
-                fresh = entry.num_blocks - entry.num_applied
-                if fresh:
-                    memcpy(ids + entry.ids_offset, &stored.blocks[entry.num_applied], fresh * 4)
-                stored.num_applied = entry.num_blocks
-            entry.num_stale, self.shown_blocks[i] = self.shown_blocks[i], entry.num_blocks
-            plan.longest = max(plan.longest, entry.num_stale)
-            entries[i] = entry
-            entry.ids_offset += fresh
-            entry.token_offset += entry.count
-            entry.csr_offset += self.blocks_for(entry.start + entry.count)
+    cdef int send(self, const vector[int32_t]* batch, Step step, Stream stream) except -1:
+        """Write the diff and launch. `step` has the padding asked for, and gets its sizes."""
+        cdef int64_t grid = max(step.num_rows, self.shown_rows, 1), nbytes = LEAST_DIFF_BYTES
+        cdef int64_t header_bytes = (grid + 1) * sizeof(BatchRow)
+        cdef Totals totals = Totals(grid, 0, 0, 0)  # A guess at the ids, enough for decoding.
+        cdef View diff = None
+        cdef int64_t num_changed = 0
+        # Other threads and destructors may change rows during an allocation, so it comes first.
+        while diff is None or header_bytes + totals.ids * 4 > nbytes:
+            while header_bytes + totals.ids * 4 > nbytes:
+                nbytes *= 2  # Few sizes, so that the pool has one ready.
+            diff = View.__new__(View)
+            diff.allocate_flat(self.pool, nbytes, BYTE, PINNED)
+            num_changed = self.write_entries(<BatchRow*>diff.data, grid, batch, &totals)
+        if totals.tokens > self.max_tokens:
+            raise ValueError(f"counts add up to {totals.tokens}, over max_tokens={self.max_tokens}")
+        if 0 <= step.num_tokens < totals.tokens:
+            raise ValueError(f"pad_tokens is {step.num_tokens}, under the {totals.tokens} tokens")
+        self.write_ids(<int32_t*>(diff.data + header_bytes), num_changed)
 
         cdef CommitArgs args = self.args
-        args.num_tokens, args.num_stale_tokens = plan.num_tokens, self.shown_tokens
-        plan.longest = max(plan.longest, (self.shown_tokens - plan.num_tokens) // grid)
+        args.num_tokens, args.num_stale_tokens = totals.tokens, self.shown_tokens
         cdef unsigned threads = 32
-        while threads < 512 and threads * 4 < plan.longest:
+        while threads < 512 and threads * 4 < max(totals.longest, self.shown_longest):
             threads *= 2
-        self.shown_rows, self.shown_tokens = plan.num_rows, plan.num_tokens
         try:
             if not self.pool.timeline.backend.can_map:
                 diff = to_device(diff, stream)
-            args.batch = <BatchRow*>diff.data
-            args.ids = <int32_t*>(args.batch + grid)
+            args.batch, args.ids = <BatchRow*>diff.data, <int32_t*>(diff.data + header_bytes)
             command = new_launch(self.kernel, &args, sizeof(args), grid, threads)
+            command.overlap = True
             self.in_flight.append(stream.submit(&command, self.buffers, (diff,)))
         except BaseException:
-            self.forget_device()
+            for i in range(self.max_rows):  # The device may not have got this diff.
+                self.rows[i].num_applied = 0
             raise
+        self.shown_rows, self.shown_tokens = batch[0].size(), totals.tokens
+        self.shown_longest = totals.longest
+        step.num_tokens, step.num_indices = max(step.num_tokens, totals.tokens), totals.indices
         return 0
 
-    cdef void forget_device(self) noexcept:
-        """Assume nothing of the device's copy, so that the next commit rewrites all it uses."""
-        for i in range(self.max_rows):
-            self.stored[i].num_applied = 0
-            self.shown_blocks[i] = self.max_blocks
-        self.shown_rows, self.shown_tokens = self.max_rows, self.max_tokens
+    cdef int64_t write_entries(
+        self, BatchRow* entries, int64_t grid, const vector[int32_t]* batch, Totals* totals
+    ) except -1:
+        """Check the batch and describe it, changing no row. Returns how many have new ids."""
+        cdef const int32_t* names = batch[0].data()
+        cdef const int32_t* starts = batch[1].data()
+        cdef const int32_t* counts = batch[2].data()
+        cdef Row* rows = self.rows.data()
+        cdef int32_t* changed = self.changed.data()
+        cdef Divisor block_size = self.args.block_size
+        cdef int64_t i, size = batch[0].size(), num_changed = 0, ids = 0, tokens = 0, indices = 0
+        cdef int32_t start, count, length, fresh, longest = 0
+        cdef uint32_t end, stamp = self.new_stamp()
+        entries[0] = BatchRow(0, 0, 0, 0, 0, 0)
+        for i in range(size):
+            row, start, count = &rows[names[i]], starts[i], counts[i]
+            length, fresh, end = row.length, row.length - row.num_applied, <uint32_t>start + count
+            if row.last_batch == stamp or end > length * block_size.value:
+                self.refuse_row(names[i], start, count, stamp)
+            row.last_batch = stamp
+            if fresh:
+                changed[num_changed] = names[i]
+                num_changed += 1
+                ids += fresh
+            tokens += count
+            indices += divide(end + block_size.value - 1, block_size)
+            longest = max(longest, length, count)
+            entries[i + 1] = BatchRow(row.place, length, start, ids, tokens, indices)
+        for i in range(size, grid):
+            entries[i + 1] = BatchRow(0, 0, 0, ids, tokens, indices)
+        totals[0] = Totals(ids, tokens, indices, longest)
+        return num_changed
 
+    cdef uint32_t new_stamp(self) noexcept:
+        self.num_batches += 1
+        if self.num_batches == 0:  # It has wrapped round.
+            for i in range(self.max_rows):
+                self.rows[i].last_batch = 0
+            self.num_batches = 1
+        return self.num_batches
 
-cdef inline int64_t diff_bytes(int64_t grid, Plan plan) noexcept:
-    return grid * sizeof(BatchRow) + plan.num_ids * sizeof(int32_t)
+    cdef int refuse_row(self, int32_t name, int64_t start, int64_t count, uint32_t stamp) except -1:
+        cdef Row row = self.rows[name]
+        if row.last_batch == stamp:
+            raise ValueError(f"rows has {name} more than once")
+        raise ValueError(
+            f"row {name} would reach {start + count} tokens (start {start} + count {count}), but "
+            f"its {row.length} blocks hold {row.length * self.block_size}"
+        )
 
-
-cdef inline void shorten(StoredRow* stored, int32_t length) noexcept:
-    stored.blocks.resize(length)
-    stored.num_applied = min(stored.num_applied, length)
+    cdef void write_ids(self, int32_t* ids, int64_t num_changed) noexcept:
+        for i in range(num_changed):
+            row = &self.rows[self.changed[i]]
+            fresh = row.length - row.num_applied
+            memcpy(ids, &self.ids[row.place][row.num_applied], fresh * sizeof(int32_t))
+            ids += fresh
+            row.num_applied = row.length

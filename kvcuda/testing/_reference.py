@@ -1,4 +1,4 @@
-"""The cache and the table in plain NumPy. They share no logic with the real ones, and trust input."""
+"""The cache and the table in plain NumPy. These trust their input."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..paged._spec import CacheSpec, axes_of
 
 Array = NDArray[Any]
+
+_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
 
 class ReferenceCache:
@@ -84,7 +85,7 @@ def _convert(rows: Array, dtype: np.dtype[Any], scales: Array) -> Array:
         if rows.dtype.itemsize == 1:
             wide = wide * scales[:, None]
         if dtype.itemsize == 1:
-            largest = float(ml_dtypes.finfo(dtype).max)
+            largest = _LARGEST[dtype.name]
             wide = np.clip(wide / scales[:, None], -largest, largest)
         return wide.astype(dtype)
 

@@ -1,0 +1,3 @@
+from ._device import Device
+
+def device_of(array: object, name: str) -> Device | None: ...

@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+from typing import SupportsIndex, TypeVar, overload
+
+from numpy.typing import DTypeLike
+
+from ..core._ndarray import ndarray
+from ..core._stream import StreamLike
+
+_Out = TypeVar("_Out")
+
+SCALE_RANGE: tuple[float, float]
+
+class CacheOps:
+    def _bind(
+        self,
+        planes: dict[str, ndarray],
+        k: list[ndarray],
+        v: list[ndarray],
+        k_scales: ndarray,
+        v_scales: ndarray,
+        null_block: int | None,
+    ) -> None: ...
+    def store(
+        self,
+        layer: SupportsIndex,
+        k: object,
+        v: object,
+        slots: object,
+        *,
+        stream: StreamLike = None,
+    ) -> None: ...
+    @overload
+    def gather(
+        self,
+        layer: SupportsIndex,
+        slots: object,
+        *,
+        out: None = None,
+        dtype: DTypeLike | None = None,
+        stream: StreamLike = None,
+    ) -> tuple[ndarray, ndarray]: ...
+    @overload
+    def gather(
+        self,
+        layer: SupportsIndex,
+        slots: object,
+        *,
+        out: Sequence[_Out],
+        dtype: DTypeLike | None = None,
+        stream: StreamLike = None,
+    ) -> tuple[_Out, _Out]: ...
+    def copy_blocks(self, src: object, dst: object, *, stream: StreamLike = None) -> None: ...
+    def check(self) -> None: ...
