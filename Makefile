@@ -1,0 +1,51 @@
+# Each target sets up what it needs in .venv. None needs torch or a CUDA toolkit.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(wildcard kvcuda/*/*.pyx kvcuda/*/*.pxd kernels_src/*.cu kernels_src/*.cuh \
+	kernels_src/*.h kernels_src/*.cpp)
+
+.PHONY: demo test lint ptx check-ptx check-install clean
+
+demo: .venv/built
+	$(BIN)/python examples/generate.py $(ARGS)
+
+test: .venv/built
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/built .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PATH="$(BIN):$$PATH" cython-lint $(filter %.pyx %.pxd,$(SOURCES))
+	$(BIN)/mypy
+
+ptx: .venv/tools
+	$(BIN)/python kernels_src/build_ptx.py
+
+check-ptx: .venv/tools
+	$(BIN)/python kernels_src/build_ptx.py --check
+
+# Builds an sdist, builds a wheel from that, and runs the wheel away from the checkout.
+check-install: .venv/tools
+	rm -rf build/check && $(BIN)/python -m build -q -o build/check
+	$(PYTHON) -m venv build/check/venv && build/check/venv/bin/pip install -q build/check/*.whl
+	build/check/venv/bin/python -I examples/quickstart.py
+
+clean:
+	rm -rf .venv build dist *.egg-info kvcuda/*/*.so
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvcuda needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/built: .venv/created pyproject.toml setup.py $(SOURCES)
+	@echo "Building kvcuda, which takes a minute or two."
+	$(BIN)/pip install -q -e '.[test]'
+	@touch $@
+
+# NVRTC and ptxas are pinned: other releases emit other PTX.
+.venv/tools: .venv/created Makefile
+	$(BIN)/pip install -q build cython-lint==0.22.* mypy==2.5.* ruff==0.17.* \
+		nvidia-cuda-nvrtc-cu12==12.2.140 nvidia-cuda-nvcc-cu12==12.2.140
+	@touch $@
