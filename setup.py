@@ -3,6 +3,7 @@
 from importlib.metadata import files
 from pathlib import Path
 
+import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
@@ -20,7 +21,11 @@ extensions = [
         ".".join(source.with_suffix("").parts),
         [str(source)],
         language="c++",
-        include_dirs=["kernels_src", folder_of("nvidia-cuda-runtime", "cuda.h")],
+        include_dirs=[
+            "kernels_src",
+            numpy.get_include(),
+            folder_of("nvidia-cuda-runtime", "cuda.h"),
+        ],
         depends=[str(path) for path in Path("kernels_src").glob("*.*[hu]")],
         extra_compile_args=FLAGS,
     )

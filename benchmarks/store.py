@@ -192,17 +192,16 @@ def measure() -> Result:
     for elements in 1024, 128:
         layouts += [against_copy(elements, layout) for layout in ("NHD", "HND", "HPND")]
 
-    def ratios(theirs: str, ours: str) -> list[list[float]]:
-        """With the L2 cache warm, and flushed. Each figure is the worse of the two."""
-        return [[at[theirs + tail] / at[ours + tail] for at in grid] for tail in ("", "_flushed")]
-
     figures = {
-        "gpu_vs_sglang": min(map(geometric_mean, ratios("sglang", "kvcuda"))),
-        "gpu_vs_sglang_worst": min(map(min, ratios("sglang", "kvcuda"))),
-        "fp8_vs_vllm": min(map(geometric_mean, ratios("vllm_fp8", "kvcuda_fp8"))),
         "of_copy": min(row["copy"] / max(row["store"], row["gather"]) for row in layouts),
         "call_vs_sglang": host["sglang"] / host["kvcuda"],
         "call_cupy_vs_sglang": host["sglang"] / host["kvcuda_cupy"],
         "first_call_vs_sglang": first["sglang"] / first["kvcuda"],
     }
+    for tail in "", "_flushed":
+        plain = [point[f"sglang{tail}"] / point[f"kvcuda{tail}"] for point in grid]
+        fp8 = [point[f"vllm_fp8{tail}"] / point[f"kvcuda_fp8{tail}"] for point in grid]
+        figures[f"gpu_vs_sglang{tail}"] = geometric_mean(plain)
+        figures[f"gpu_vs_sglang{tail}_worst"] = min(plain)
+        figures[f"fp8_vs_vllm{tail}"] = geometric_mean(fp8)
     return figures, {"call_us": host, "first_call_s": first, "layouts_us": layouts, "grid_us": grid}

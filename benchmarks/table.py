@@ -12,7 +12,7 @@ import kvcuda as kv
 from .timing import Burst, Result, require_equal, shared_stream, time_host
 
 ROWS, WIDTH, BLOCK_SIZE = 256, 8192, 16
-BURST, TURNS = 64, 61
+BURST, TURNS = 200, 41
 
 Appends = list[tuple[int, list[int]]]
 

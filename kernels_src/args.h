@@ -101,7 +101,8 @@ struct BlockIds {
   uint32_t id_bytes;
 };
 
-#define COPY_BLOCKS_UNROLL 4
+// Vectors of a page that a thread has in flight.
+#define PAGE_UNROLL 4
 
 struct CopyBlocksArgs {
   const Plane* planes;

@@ -20,19 +20,19 @@ INLINE void copy_blocks(const CopyBlocksArgs& args, int bytes) {
   const char* from = plane.base + src.low * plane.page_stride_bytes;
   char* to = plane.base + dst.low * plane.page_stride_bytes;
 
-  const uint32_t piece = blockDim.x * COPY_BLOCKS_UNROLL;
+  const uint32_t piece = blockDim.x * PAGE_UNROLL;
   for (uint32_t first = blockIdx.z * piece + threadIdx.x; first < plane.page_vectors;
        first += gridDim.z * piece) {
-    int64_t offsets[COPY_BLOCKS_UNROLL];
-    Vector vectors[COPY_BLOCKS_UNROLL];
+    int64_t offsets[PAGE_UNROLL];
+    Vector vectors[PAGE_UNROLL];
 #pragma unroll
-    for (int i = 0; i < COPY_BLOCKS_UNROLL; ++i) {
+    for (int i = 0; i < PAGE_UNROLL; ++i) {
       const uint32_t vector = first + i * blockDim.x;
       offsets[i] = offset_in_page(plane, vector, bytes);
       vectors[i] = load(from + offsets[i], bytes, vector < plane.page_vectors);
     }
 #pragma unroll
-    for (int i = 0; i < COPY_BLOCKS_UNROLL; ++i) {
+    for (int i = 0; i < PAGE_UNROLL; ++i) {
       save(to + offsets[i], vectors[i], bytes, first + i * blockDim.x < plane.page_vectors);
     }
   }

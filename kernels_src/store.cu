@@ -9,10 +9,11 @@ INLINE Vector encode(const Vector& vector, Codec codec, float scale) {
 }
 
 INLINE void store(const RowArgs& args, Codec codec) {
+  release_consumer_if_small();
   const Thread at(args, codec);
   EXIT_IF_NULL(at.slot);
   wait_for_producer();
-  release_consumer();  // Sooner is slower, and so is after the loads.
+  release_consumer();  // Any later is slower.
 
   // Every load is issued before any is used, so a small store costs one trip to memory. Leaving
   // early on a bad slot would let ptxas move the rows' loads behind the slot's.

@@ -58,6 +58,7 @@ def test_a_bad_spec(change, error, message):
         ("bfloat16", {"num_blocks": 2**27}, "num_blocks is 134217728"),
         ("bfloat16", {"layout": "NDH"}, "layout must be one of NHD, HND, HPND"),
         ("bfloat16", {"null_block": 4}, "null_block is 4"),
+        ("float8_e5m2", {"k_scale": [[1], [1, 2]]}, "k_scale must be a number or one array"),
         ("bfloat16", {"k_scale": 2}, "only fp8 has scales"),
         ("float8_e5m2", {"k_scale": np.ones(8)}, r"k_scale has shape \(8,\).*\(1, 8\)"),
     ],
@@ -80,7 +81,8 @@ def test_wrap_refuses_what_it_could_not_write_safely(dev):
         ([layer()], [layer(dtype="bfloat16")], TypeError, r"values\[0\] is bfloat16"),
         ([layer((4, 16, 16))], [layer()], ValueError, r"a layer is \[P, N, H, D\]"),
         ([layer((4, 16, 2, 16))[..., ::2]], [layer()], ValueError, "stride of 2 elements"),
-        ([same], [same], ValueError, "same memory"),
+        ([same], [same], ValueError, "share memory"),
+        ([same[:3]], [same[1:]], ValueError, r"keys\[0\] and values\[0\] share memory"),
         ([layer().numpy()], [layer()], TypeError, "would be copied"),
     ]:
         with pytest.raises(error, match=message):

@@ -38,6 +38,13 @@ def test_pages_larger_than_a_thread_block(dev, s, layout):
     assert_cache(cache, model)
 
 
+def test_skipped_pairs_conflict_with_nothing(dev, s):
+    cache, model = filled(dev, null_block=0)
+    cache.copy_blocks([-1, -1, 1, 2], [3, 3, 2, 0], stream=s)
+    model.copy_blocks([1], [2])
+    assert_cache(cache, model)
+
+
 @pytest.mark.parametrize(
     ("src", "dst", "message"),
     [

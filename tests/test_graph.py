@@ -29,11 +29,13 @@ def test_capture_runs_nothing_and_replay_reads_new_contents(dev, s):
         assert_same(found[1], new[1])
 
 
-def test_a_graph_keeps_its_operands_and_a_replay_its_graph(dev, s):
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_a_graph_keeps_its_operands_and_a_replay_its_graph(dev, s, borrowed):
+    given = s.handle if borrowed else s
     target = kv.zeros(4, "int64", device=dev)
     source = put(dev, [1, 2, 3, 4])
-    with dev.capture(s) as graph:
-        target.copy_from(source, stream=s)
+    with dev.capture(given) as graph:
+        target.copy_from(source, stream=given)
     with hold(s):
         graph.replay(stream=s)
         del source, graph
@@ -80,6 +82,24 @@ def test_a_capture_may_fork_and_join(dev, s):
     assert middle.numpy().tolist() == [1, 2]
     assert result.numpy().tolist() == [2, 1]
     side.synchronize()
+
+
+def test_a_fork_must_be_joined_and_belong_to_this_capture(dev, s):
+    source, side = put(dev, [1, 2]), dev.stream()
+    with pytest.raises(RuntimeError, match="unjoined"), dev.capture(s):  # noqa: PT012
+        side.wait(old := s.record())
+        source.copy(stream=side)
+    with dev.capture(s), pytest.raises(RuntimeError, match="capture has ended"):
+        side.wait(old)
+    assert source.copy(stream=side).numpy().tolist() == [1, 2]
+
+
+def test_interleaved_views_are_no_overlap(dev, s):
+    array = put(dev, [[1, 2], [3, 4]])
+    with dev.capture(s) as graph:
+        array[:, 0].copy_from(array[:, 1], stream=s)
+    graph.replay(stream=s)
+    assert array.numpy().tolist() == [[2, 2], [4, 4]]
 
 
 def test_a_failed_capture_leaves_the_stream_usable(dev, s):

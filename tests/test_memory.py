@@ -1,5 +1,6 @@
 import gc
 
+import numpy as np
 import pytest
 
 import kvcuda as kv
@@ -31,6 +32,11 @@ def test_dropped_memory_is_reused_unless_it_was_exported(dev):
     assert allocations_for(lambda array: None) == 0
     assert allocations_for(lambda array: array[5:].__dlpack__()) == 1
     assert allocations_for(lambda array: array.ptr) == 1
+
+
+def test_host_memory_that_numpy_has_had_is_not_reused(dev):
+    address = np.asarray(kv.empty(777, "uint8", device=dev, memory="pinned")).ctypes.data
+    assert kv.empty(777, "uint8", device=dev, memory="pinned").ptr != address
 
 
 def test_spare_memory_is_bounded_and_can_be_returned(dev):

@@ -140,6 +140,8 @@ def test_without_mapping_only_plain_copies_reach_host_memory(unmapped):
         (lambda a: a.transpose(0, 0), ValueError, "each of 2 axes once"),
         (lambda a: a.copy_from([1, 2]), ValueError, r"shape \(2,\), which does not fit \(2, 3\)"),
         (lambda a: a.copy_from(np.zeros(3)), TypeError, "source is float64"),
+        (lambda a: a.copy_from(np.int64(2**32)), TypeError, "source is int64"),
+        (lambda a: a.copy_from([1.9, 1, 1]), TypeError, "source is float64"),
         (lambda a: a + a, TypeError, "unsupported operand"),
         (lambda a: kv.asarray(a, "float32"), TypeError, "only an upload converts"),
         (lambda a: kv.asarray([1]), TypeError, "device= must say"),

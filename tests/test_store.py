@@ -285,8 +285,8 @@ def test_bad_arrays_on_the_device(dev, s):
         cache.gather(0, [0, 1], out=(K.copy(), v), stream=s)
     with pytest.raises(TypeError, match="out must be a pair"):
         cache.gather(0, [0, 1], out=k, stream=s)
-    with pytest.raises(ValueError, match="same memory"):
-        cache.gather(0, [0, 1], out=(k, k), stream=s)
+    with pytest.raises(ValueError, match="share memory"):
+        cache.gather(0, [0], out=(k, k[1:]), stream=s)
     with pytest.raises(TypeError, match="is bfloat16, but dtype is float32"):
         cache.gather(0, [0, 1], out=(k, v), dtype="float32", stream=s)
     assert_cache(cache, model)

@@ -102,6 +102,34 @@ def test_a_dropped_stream_finishes_its_work_and_then_goes(dev):
     assert alive() is None
 
 
+def test_work_is_let_go_though_every_call_has_a_new_stream_object(dev, s):
+    target, alive = kv.zeros(1, "int64", device=dev), []
+    for _ in range(300):
+        source = put(dev, [1])
+        target.copy_from(source[:], stream=(borrowed := dev.borrow_stream(s.handle)))
+        alive.append(weakref.ref(borrowed))
+        dev._backend.synchronize()  # As the runtime would, through its own library.
+    assert sum(ref() is not None for ref in alive) <= 64
+
+
+def test_a_destroyed_stream_finishes_borrowed_work(dev):
+    array, stream = kv.zeros(1, "int32", device=dev, memory="mapped"), dev.stream()
+    seen = np.asarray(array)
+    array.copy_from(7, stream=stream.handle)
+    del stream
+    dev.synchronize()
+    assert seen == 7
+
+
+def test_the_per_thread_stream_is_another_on_each_thread(gpu):
+    ambiguous = gpu.borrow_stream(2)
+    with hold(ambiguous), ThreadPoolExecutor(1) as pool:
+        held = ambiguous.record()
+        pool.submit(ambiguous.synchronize).result()
+        assert not held.done()
+    held.synchronize()
+
+
 def test_hold_gives_up_rather_than_hang(s):
     with pytest.raises(TimeoutError, match="held for over"), hold(s, timeout=0.05):
         s.synchronize()
@@ -109,7 +137,10 @@ def test_hold_gives_up_rather_than_hang(s):
 
 def test_a_full_queue_blocks_only_its_caller(dev, s):
     source, target, spare = put(dev, np.arange(8), np.zeros(4, int), np.zeros(8, int))
-    other = dev.stream()  # The driver would make creating it wait too.
+    # The driver would make creating a stream or an event wait too, so have them ready.
+    other, events = dev.stream(), [s.record() for _ in range(1500)]
+    events.pop().synchronize()
+    events.clear()
     worker = threading.Thread(
         target=lambda: [target.copy_from(source[::2], stream=s) for _ in range(3000)]
     )

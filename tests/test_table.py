@@ -1,5 +1,6 @@
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -254,6 +255,26 @@ def test_bad_input_raises_and_changes_nothing(dev, s, call, error, message):
         call(table)
     batch = [0, 1], [10, 0], [20, 0]
     assert_arrays(arrays_of(table.commit(*batch, stream=s)), model.commit(*batch))
+
+
+def test_a_destructor_cannot_deadlock_a_commit(dev, s):
+    table, errors = kv.BlockTable(1, 1, 1, device=dev), []
+
+    def commit_again():
+        try:
+            table.commit([], [], [], stream=s)
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    operand = put(dev, [1])
+    dev.synchronize()
+    weakref.finalize(operand, commit_again)
+    operand.copy(stream=s)
+    del operand
+    for _ in range(20):
+        dev._backend.synchronize()
+        table.commit([], [], [], stream=s)
+    assert errors == ["a destructor called commit() during a commit of the same table"]
 
 
 def test_a_table_too_large_is_refused_at_once(dev):

@@ -8,7 +8,7 @@ cdef extern from "args.h" nogil:
         RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2
 
     enum:
-        MAX_DIMS, CONVERT_WIDTH, COPY_BLOCKS_UNROLL
+        MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL
 
     const float MIN_SCALE
     const float MAX_SCALE

@@ -19,7 +19,7 @@ cdef int copy(View dst, View src, Stream stream) except -1:
     cdef View spare
     if not dst.count():
         return 0
-    if dst.low < src.high and src.low < dst.high:
+    if dst.overlaps(src):
         stream.refuse_capture("a copy between overlapping arrays")
         spare = View.__new__(View)
         spare.allocate(src.pool, src.get_shape(), src.element, DEVICE, False)

@@ -93,7 +93,7 @@ class Device:
 
         CUDA does not allow this while any stream of the device captures a graph.
         """
-        if self._timeline.num_captures:
+        if self._timeline.captures:
             raise RuntimeError("Device.synchronize() cannot be called during a capture")
         self._backend.synchronize()
         self._timeline.sweep()

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from ._backend cimport DEFAULT_STREAM, REPLAY, new_command
+from ._backend cimport DEFAULT_STREAM, PER_THREAD_STREAM, REPLAY, new_command
 from ._stream cimport Stream, Timeline
 
 
@@ -17,7 +17,6 @@ cdef class Graph:
     cdef Timeline timeline
     cdef Stream stream
     cdef uintptr_t handle
-    cdef list capture
     cdef tuple written, read
 
     def __init__(self):
@@ -32,22 +31,21 @@ cdef class Graph:
             raise RuntimeError("a graph is captured only once")
         self.stream.refuse_capture("another capture")
         self.timeline.backend.begin_capture(self.stream.handle)
-        self.timeline.num_captures += 1
-        self.stream.capture = self.capture = [self.stream]
+        self.timeline.captures[self.stream.handle] = []
         return self
 
     def __exit__(self, kind, error, traceback):
         cdef Timeline timeline = self.timeline
-        written, read = {}, {}
-        for entry in self.capture:  # Streams that joined, and the operands of each command.
-            if isinstance(entry, Stream):
-                (<Stream>entry).capture = None
-            else:
-                written.update([(id(operand), operand) for operand in entry[0]])
-                read.update([(id(operand), operand) for operand in entry[1]])
-        self.capture.clear()
-        stream, self.stream = self.stream, None
-        timeline.num_captures -= 1
+        cdef Stream stream = self.stream
+        if stream is None:
+            raise RuntimeError("this graph is not capturing")
+        self.stream, capture = None, stream.capture()
+        for joined, theirs in list(timeline.captures.items()):
+            if theirs is capture:
+                del timeline.captures[joined]
+        written = {id(operand): operand for operands, _ in capture for operand in operands}
+        read = {id(operand): operand for _, operands in capture for operand in operands}
+        capture.clear()
         try:
             handle = timeline.backend.end_capture(stream.handle)
         except RuntimeError:
@@ -72,8 +70,8 @@ cdef class Graph:
 
 
 def new_graph(Stream stream not None):
-    if stream.handle == DEFAULT_STREAM:
-        raise ValueError("the default stream cannot be captured; use one from Device.stream()")
+    if stream.handle in (DEFAULT_STREAM, PER_THREAD_STREAM):
+        raise ValueError("a default stream cannot be captured; use one from Device.stream()")
     cdef Graph graph = Graph.__new__(Graph)
     graph.timeline, graph.stream = stream.timeline, stream
     return graph

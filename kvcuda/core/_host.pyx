@@ -53,6 +53,7 @@ cdef class Task:
     cdef Task awaited
     cdef Queue queue
     cdef list capture  # Set instead of `queue` if the task went into a graph.
+    cdef dict progress  # Its queue's, when it was captured.
     cdef bint done
     cdef double done_ms
 
@@ -102,6 +103,7 @@ cdef class Queue:
     cdef object tasks
     cdef int priority
     cdef list capture
+    cdef dict progress  # In a capture: by stream, how much captured work this one comes after.
 
     def __cinit__(self, int priority):
         self.tasks = deque()
@@ -111,6 +113,7 @@ cdef class Queue:
 cdef class HostBackend(Backend):
     cdef object handles
     cdef dict queues, events, graphs
+    cdef list orphans  # Destroyed streams finish their work.
 
     def __init__(self):
         self.ordinal = -1
@@ -124,6 +127,7 @@ cdef class HostBackend(Backend):
         self.queues = {DEFAULT_STREAM: Queue(0), PER_THREAD_STREAM: Queue(0)}
         self.events = {}
         self.graphs = {}
+        self.orphans = []
 
     cdef Queue queue(self, uintptr_t stream):
         queue = self.queues.get(stream)
@@ -133,7 +137,7 @@ cdef class HostBackend(Backend):
 
     cpdef int synchronize(self) except -1:
         cdef Queue queue
-        for queue in list(self.queues.values()):
+        for queue in [*self.queues.values(), *self.orphans]:
             if queue.tasks:
                 (<Task>queue.tasks[-1]).finish()
         return 0
@@ -157,7 +161,8 @@ cdef class HostBackend(Backend):
         return stream
 
     cdef int destroy_stream(self, uintptr_t stream) except -1:
-        del self.queues[stream]
+        self.orphans = [queue for queue in self.orphans if (<Queue>queue).tasks]
+        self.orphans.append(self.queues.pop(stream))
         return 0
 
     cdef object stream_priority(self, uintptr_t stream):
@@ -178,12 +183,17 @@ cdef class HostBackend(Backend):
             task.awaited = self.events[command.handle]
             if task.awaited.capture is not None:
                 # The stream joins the capture. A graph runs in the order it was captured in.
-                queue.capture = task.awaited.capture
+                if queue.capture is None:
+                    queue.capture, queue.progress = task.awaited.capture, {}
+                for other, reached in task.awaited.progress.items():
+                    queue.progress[other] = max(reached, queue.progress.get(other, 0))
                 task.command.action, task.awaited = NOTHING, None
         if queue.capture is not None:
             task.capture = queue.capture
             if task.command.action != NOTHING:
                 queue.capture.append(task)
+                queue.progress[stream] = len(queue.capture)
+            task.progress = dict(queue.progress)
         else:
             while len(queue.tasks) >= QUEUE_DEPTH:
                 (<Task>queue.tasks[0]).finish()
@@ -207,17 +217,23 @@ cdef class HostBackend(Backend):
         return (<Task>self.events[end]).done_ms - (<Task>self.events[start]).done_ms
 
     cdef int begin_capture(self, uintptr_t stream) except -1:
-        self.queue(stream).capture = []
+        queue = self.queue(stream)
+        queue.capture, queue.progress = [], {}
         return 0
 
     cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
         cdef Queue queue
         cdef list capture = self.queue(stream).capture
-        for queue in list(self.queues.values()):
+        cdef dict joined = self.queue(stream).progress
+        cdef bint loose = False
+        for other, queue in list(self.queues.items()):
             if queue.capture is capture:
                 queue.capture = None
+                loose |= queue.progress.get(other, 0) > joined.get(other, 0)
         for task in capture:
             (<Task>task).capture = None
+        if loose:
+            raise RuntimeError("the capture ended with unjoined work on a stream that it forked")
         graph = next(self.handles)
         self.graphs[graph] = capture
         return graph

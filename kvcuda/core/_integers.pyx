@@ -1,8 +1,6 @@
 """Reading integer arguments, such as sizes, ids and slots, with errors that name them."""
 
-import numpy as np
-
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
 
@@ -11,8 +9,8 @@ ctypedef fused Integer:
     int64_t
 
 cdef Py_ssize_t MAX_LENGTH = 1 << 26
-cdef type NUMPY_ARRAY = np.ndarray
-cdef object INT32 = np.dtype(np.int32), INT64 = np.dtype(np.int64)
+
+cnp.import_array()
 
 
 cdef int refuse(value, str name, int64_t least, int64_t most) except -1:
@@ -39,17 +37,15 @@ cpdef int64_t read_int(value, str name, int64_t least, int64_t most) except? -1:
 cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t]& out) except -1:
     """Copy a list, tuple, range or one-dimensional NumPy array over `out`."""
     cdef int64_t number = 0
-    cdef bint is_array = not isinstance(values, (list, tuple)) and type(values) is not range
-    if is_array:
-        if not isinstance(values, NUMPY_ARRAY):
-            raise TypeError(f"{name} must be a list or NumPy array of integers, not {type(values)}")
-        if values.ndim != 1:
-            raise ValueError(f"{name} has shape {values.shape}, but must have one dimension")
+    cdef bint is_array = cnp.PyArray_Check(values)
+    if is_array and cnp.PyArray_NDIM(values) != 1:
+        raise ValueError(f"{name} has shape {values.shape}, but must have one dimension")
+    if not is_array and not isinstance(values, (list, tuple)) and type(values) is not range:
+        raise TypeError(f"{name} must be a list or NumPy array of integers, not {type(values)}")
     if len(values) > MAX_LENGTH:
         raise ValueError(f"{name} has {len(values):,} entries, over the limit of {MAX_LENGTH:,}")
     if is_array:
-        dtype = values.dtype
-        if (dtype is INT64 or dtype is INT32) and read_buffer(values, least, most, out):
+        if read_array(<cnp.ndarray>values, least, most, out):
             return 0
         values = values.tolist()
     out.clear()
@@ -60,19 +56,17 @@ cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t
     return 0
 
 
-cdef bint read_buffer(values, int32_t least, int32_t most, vector[int32_t]& out) except -1:
+cdef bint read_array(
+    cnp.ndarray values, int32_t least, int32_t most, vector[int32_t]& out
+) except -1:
     """The fast path, for compact int32 and int64. Returns False if it cannot vouch for them."""
-    cdef Py_buffer buffer
-    PyObject_GetBuffer(values, &buffer, PyBUF_STRIDES)
-    try:
-        if buffer.strides[0] != buffer.itemsize or <size_t>buffer.buf % buffer.itemsize:
-            return False
-        out.resize(buffer.shape[0])
-        if buffer.itemsize == 8:
-            return narrow(<int64_t*>buffer.buf, out.data(), buffer.shape[0], least, most)
-        return narrow(<int32_t*>buffer.buf, out.data(), buffer.shape[0], least, most)
-    finally:
-        PyBuffer_Release(&buffer)
+    cdef int kind = cnp.PyArray_TYPE(values)
+    if kind != cnp.NPY_INT64 and kind != cnp.NPY_INT32 or not cnp.PyArray_ISCARRAY_RO(values):
+        return False
+    out.resize(cnp.PyArray_DIM(values, 0))
+    if kind == cnp.NPY_INT64:
+        return narrow(<int64_t*>cnp.PyArray_DATA(values), out.data(), out.size(), least, most)
+    return narrow(<int32_t*>cnp.PyArray_DATA(values), out.data(), out.size(), least, most)
 
 
 cdef inline bint narrow(

@@ -94,7 +94,7 @@ cdef object adopt(array, Pool pool, Stream stream, str name):
     check_layout(view, name)
     if ours >= 0 and (kind == DL_CPU or kind == DL_CUDA_HOST):
         return view.host_array()
-    stream.count_loan(view)
+    pool.timeline.credit -= (view.high - view.low) >> 20  # Its owner cannot reuse it until a sweep.
     return view
 
 
@@ -201,13 +201,15 @@ cdef int check_layout(View view, str name) except -1:
 
 
 cdef View as_input(array, Pool pool, Stream stream, str name, list_dtype):
-    """An operand to read. Host data is copied, and lists are read as `list_dtype`."""
+    """An operand to read. Host data is copied, and lists are read as `list_dtype` if fit."""
     found = adopt(array, pool, stream, name)
     if isinstance(found, View):
         return <View>found
-    if not isinstance(found, np.ndarray):
-        found = np.asarray(found, list_dtype)
-    return stage(found, pool, stream, name)
+    host = np.asarray(found)
+    typed = isinstance(found, (np.ndarray, np.generic))
+    if not typed and not (host.dtype.kind == "f" and host.size and list_dtype.kind in "biu"):
+        host = np.asarray(found, list_dtype)
+    return stage(host, pool, stream, name)
 
 
 cdef View as_output(array, Pool pool, Stream stream, str name):

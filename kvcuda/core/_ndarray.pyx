@@ -160,6 +160,7 @@ cdef class ndarray(View):
         """A view of pinned or mapped memory, once kvcuda's work on it has run; else a copy."""
         if self.place != DEVICE:
             join(self, True)
+            note_export(self)
             return np.array(self.host_array(), dtype, copy=copy)
         if copy is not None and not copy:
             raise ValueError("device memory reaches NumPy only as a copy")

@@ -40,19 +40,17 @@ cdef class Stream:
     cdef object lender
     cdef list pending  # Events of unfinished work, oldest first.
     cdef int64_t last_serial
-    cdef int64_t credit
     cdef mutex lock
-    cdef list capture  # Collects operands while our own graph captures the stream.
     cdef object __weakref__
 
     cdef bint is_capturing(self) except -1
+    cdef list capture(self)
     cdef int refuse_capture(self, str what) except -1
     cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=*)
     cdef Event mark(self, tuple written, tuple read)
     cdef int mark_import(self, Region region, Region memory) except -1
     cdef int follow(self, Event event) except -1
     cdef int follow_imports(self, tuple operands) except -1
-    cdef void count_loan(self, Region region) noexcept
     cdef int sweep(self) except -1
     cdef int retire(self, int64_t serial) except -1
 
@@ -67,8 +65,8 @@ cdef class Timeline:
     cdef set busy
     cdef dict borrowed
     cdef vector[uintptr_t] spare_events[2]  # Without and with timing.
-    cdef readonly int num_captures
-    cdef int64_t num_sweeps
+    cdef readonly dict captures  # By handle, since several Streams may stand for one stream.
+    cdef int64_t credit  # Calls until the next sweep.
     cdef int64_t num_imports  # Pending events that are some Region's `ready`.
 
     cpdef Stream create(self, int priority)

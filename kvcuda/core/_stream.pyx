@@ -5,8 +5,6 @@ event holds the operands until a later call finds it complete, so no thread has 
 events say which queued work touches an array.
 """
 
-from threading import get_ident
-
 cimport cython
 from cpython.number cimport PyIndex_Check
 from cpython.ref cimport Py_INCREF
@@ -17,8 +15,8 @@ from ._integers cimport read_int
 from ._lock cimport acquire
 
 cdef enum:
-    # Asking after a finished event costs a third of a launch, so a stream asks once in this many
-    # calls. Each MiB that it keeps another library from reusing counts as a call.
+    # Asking after a finished event costs a third of a launch, so kvcuda asks once in this many
+    # calls. A call counts as more if what it holds is needed back sooner.
     SWEEP_CREDIT = 64
     MAX_BORROWED = 256
 
@@ -117,12 +115,10 @@ cdef class Stream:
                 raise ValueError(f"the event is on {event.stream.device}, not on {self.device}")
         if not event.captured:
             self.refuse_capture("a wait for an event from outside the graph")
-        elif event.stream.is_capturing():
-            self.capture = event.capture  # The wait draws this stream into the capture.
-            if self.capture is not None:
-                self.capture.append(self)
-        else:
+        elif not event.stream.is_capturing() or event.capture is not event.stream.capture():
             raise RuntimeError("this event belongs to a CUDA graph whose capture has ended")
+        elif event.capture is not None:
+            self.timeline.captures[self.handle] = event.capture  # The wait draws this stream in.
         self.follow(event)
 
     def synchronize(self):
@@ -132,6 +128,10 @@ cdef class Stream:
 
     cdef bint is_capturing(self) except -1:
         return self.timeline.backend.is_capturing(self.handle)
+
+    cdef list capture(self):
+        """Where our own graph collects operands, if one is capturing this stream."""
+        return self.timeline.captures.get(self.handle)
 
     cdef int refuse_capture(self, str what) except -1:
         if self.is_capturing():
@@ -146,14 +146,16 @@ cdef class Stream:
         """
         cdef Timeline timeline = self.timeline
         cdef Backend backend = timeline.backend
+        if self.handle == PER_THREAD_STREAM and self.pending:  # Each thread means another by it.
+            return timeline.lend(self.handle, None).submit(command, written, read, timing)
         cdef bint capturing = backend.is_capturing(self.handle)
         if timeline.num_imports:
             self.follow_imports(written)
             self.follow_imports(read)
         if capturing and command.action != NOTHING:
             backend.submit(self.handle, command, 0)
-            if self.capture is not None:
-                self.capture.append((written, read))
+            if (capture := self.capture()) is not None:
+                capture.append((written, read))
             return None
 
         cdef Event event = Event.__new__(Event)
@@ -165,7 +167,7 @@ cdef class Stream:
             event.handle = spare.back()
             spare.pop_back()
         if capturing:
-            event.captured, event.capture = True, self.capture
+            event.captured, event.capture = True, self.capture()
             backend.submit(self.handle, command, event.handle)
             return event
 
@@ -180,10 +182,9 @@ cdef class Stream:
             self.pending.append(event)
         finally:
             self.lock.unlock()
-        self.credit -= 1
-        if self.credit <= 0:
-            timeline.num_sweeps += 1  # Now and then, streams that get no calls need one too.
-            timeline.sweep() if timeline.num_sweeps % 8 == 0 else self.sweep()
+        timeline.credit -= 1
+        if timeline.credit <= 0:
+            timeline.sweep()
         return event
 
     cdef Event mark(self, tuple written, tuple read):
@@ -201,7 +202,7 @@ cdef class Stream:
 
     cdef int follow(self, Event event) except -1:
         """Make later work wait for `event`."""
-        if event.retired or event.stream is self:
+        if event.retired or event.stream is self and self.handle != PER_THREAD_STREAM:
             return 0
         if not event.captured and self.is_capturing():
             return event.join()  # A graph cannot wait for it, but its replays all come later.
@@ -219,14 +220,10 @@ cdef class Stream:
                     self.follow(event)
         return 0
 
-    cdef void count_loan(self, Region region) noexcept:
-        self.credit -= (region.high - region.low) >> 20
-
     cdef int sweep(self) except -1:
         """Let go of finished work, found by looking back from the newest in growing steps."""
         cdef Event event
         cdef Py_ssize_t back = 1, count = len(self.pending)
-        self.credit = SWEEP_CREDIT
         while count:
             event = self.pending[max(count - back, 0)]
             if self.timeline.backend.is_done(event.handle, False):
@@ -280,7 +277,7 @@ cdef class Timeline:
     def __init__(self, Backend backend, device):
         Py_INCREF(self)  # Never torn down: at exit, queued work still needs its operands.
         self.backend, self.device = backend, device
-        self.busy, self.borrowed = set(), {}
+        self.busy, self.borrowed, self.captures = set(), {}, {}
         self.default = self.lend(DEFAULT_STREAM, None)
         self.copier = self.create(backend.highest_priority)
 
@@ -303,7 +300,6 @@ cdef class Timeline:
         stream.timeline, stream.handle, stream.priority = self, handle, priority
         stream.lender = lender
         stream.pending = []
-        stream.credit = SWEEP_CREDIT
         return stream
 
     cpdef Stream resolve(self, stream):
@@ -317,15 +313,15 @@ cdef class Timeline:
         cdef uintptr_t handle = handle_of(stream)
         if handle == DEFAULT_STREAM:
             return self.default
-        key = (handle, get_ident()) if handle == PER_THREAD_STREAM else handle
-        known = self.borrowed.get(key)
+        known = self.borrowed.get(handle)
         if known is None:
             if len(self.borrowed) >= MAX_BORROWED:
                 self.borrowed.clear()
-            known = self.borrowed[key] = self.lend(handle, None)
+            known = self.borrowed[handle] = self.lend(handle, None)
         return known
 
     cpdef int sweep(self) except -1:
+        self.credit = SWEEP_CREDIT
         for stream in tuple(self.busy):
             (<Stream>stream).sweep()
         return 0

@@ -34,6 +34,7 @@ cdef class View(Region):
     cdef tuple get_shape(self)
     cdef tuple get_strides(self)
     cdef bint is_compact(self) noexcept
+    cdef bint overlaps(self, View other) except -1
     cdef int require_writable(self, str name) except -1
     cdef int require_reachable(self, str name) except -1
     cdef object host_array(self)

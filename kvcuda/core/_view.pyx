@@ -102,6 +102,12 @@ cdef class View(Region):
             stride *= self.extent[axis]
         return True
 
+    cdef bint overlaps(self, View other) except -1:
+        if self.high <= other.low or other.high <= self.low:
+            return False
+        # NumPy works this out from addresses and strides alone, so they may be a GPU's.
+        return np.may_share_memory(self.host_array(), other.host_array(), max_work=100_000)
+
     cdef int require_writable(self, str name) except -1:
         """Refuse a read-only view, and one whose elements may share memory."""
         cdef int64_t reach

@@ -13,6 +13,7 @@ from ..core._integers import read_int
 from ..core._interop import device_of
 from ..core._ndarray import asarray, ndarray, zeros
 from ._ops import SCALE_RANGE, CacheOps
+from ._planes import Planes
 from ._spec import MAX_INDEX, CacheSpec, axes_of
 
 if TYPE_CHECKING:
@@ -177,8 +178,11 @@ class PagedCache(CacheOps):
             raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
         found = device_of(scale, name)
         if found is not self._device and (found is None or found.ordinal is None):
-            with np.errstate(over="ignore"):
-                scale = np.asarray(scale, np.float32)
+            try:
+                with np.errstate(over="ignore"):
+                    scale = np.asarray(scale, np.float32)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name} must be a number or one array of them: {error}") from None
             low, high = SCALE_RANGE
             if (bad := scale[~((scale >= low) & (scale <= high))]).size:
                 raise ValueError(f"{name} is {bad[0]}, but must be from {low:.3g} to {high:.3g}")
@@ -199,15 +203,15 @@ class PagedCache(CacheOps):
         order = [self._axes.index(axis) for axis in "PNHD"]
         planes = {
             f"{name}[{i}]": layer.transpose(order)
-            for name, layers in zip(("keys", "values"), parts, strict=False)
-            for i, layer in enumerate(layers)
+            for i, layers in enumerate(zip(*parts, strict=True))
+            for name, layer in zip(("keys", "values"), layers, strict=False)
         }
         k, v = ([layer.transpose(order) for layer in part] for part in (parts[0], parts[-1]))
         self._keys, self._values = tuple(parts[0]), tuple(parts[-1])
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
-        self._bind(planes, k, v, scales[0], scales[1], self._null_block)
+        self._bind(Planes(planes), k, v, scales[0], scales[1], self._null_block)
 
 
 def _is_one(scale: Any) -> bool:

@@ -50,13 +50,12 @@ cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit):
     return result
 
 
-cdef int refuse_repeats(Ids ids, str name, int64_t null_block, int64_t per_block) except -1:
+cdef int refuse_repeats(
+    vector[int32_t] ids, str name, int64_t null_block, int64_t per_block
+) except -1:
     """Two writes to one place would race, and could leave a mix of both."""
-    if ids.host.size() < 2:
-        return 0
-    cdef vector[int32_t] ordered = ids.host
-    sort(ordered.begin(), ordered.end())
-    for i in range(1, ordered.size()):
-        if ordered[i] == ordered[i - 1] >= 0 and ordered[i] // per_block != null_block:
-            raise ValueError(f"{name} has {ordered[i]} more than once")
+    sort(ids.begin(), ids.end())
+    for i in range(1, ids.size()):
+        if ids[i] == ids[i - 1] >= 0 and ids[i] // per_block != null_block:
+            raise ValueError(f"{name} has {ids[i]} more than once")
     return 0

@@ -5,15 +5,18 @@ from numpy.typing import DTypeLike
 
 from ..core._ndarray import ndarray
 from ..core._stream import StreamLike
+from ._planes import Planes
 
 _Out = TypeVar("_Out")
 
 SCALE_RANGE: tuple[float, float]
 
 class CacheOps:
+    @property
+    def _planes(self) -> Planes: ...
     def _bind(
         self,
-        planes: dict[str, ndarray],
+        planes: Planes,
         k: list[ndarray],
         v: list[ndarray],
         k_scales: ndarray,

@@ -9,7 +9,6 @@ from libcpp.vector cimport vector
 
 from ..core._args cimport (
     CONVERT_WIDTH,
-    COPY_BLOCKS_UNROLL,
     E5M2,
     MAX_INDEX,
     MAX_SCALE,
@@ -35,8 +34,9 @@ from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
 from ._ids cimport Ids, read_ids, refuse_repeats
+from ._planes cimport Planes, alignment_bits, require_compact_heads, stride_of
 
-from ..core._ndarray import asarray, zeros
+from ..core._ndarray import zeros
 
 SCALE_RANGE = MIN_SCALE, MAX_SCALE
 
@@ -51,7 +51,6 @@ cdef enum:
     FEW_THREADS = 128
     MANY_THREADS = 256
     MANY_VECTORS = 32768
-    MAX_GRID_Z = 65535
 
 
 @cython.final
@@ -61,11 +60,6 @@ cdef class Layer:
     cdef RowPart k, v
     cdef int64_t alignment_bits  # Every address, stride and length in bytes, ORed together.
     cdef tuple arrays, arrays_and_faults
-
-
-cdef inline int64_t stride_of(View view, int axis) noexcept:
-    """An axis of one element may have any stride, which must not narrow the vectors."""
-    return view.stride[axis] if view.extent[axis] > 1 else 0
 
 
 cdef int64_t describe_cache(RowPart* part, View cache, View scales, int layer) noexcept:
@@ -84,46 +78,16 @@ cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
     return alignment_bits(rows)
 
 
-cdef int64_t alignment_bits(View view) noexcept:
-    cdef int64_t bits = <int64_t>view.data | view.extent[view.rank - 1] * view.element.itemsize
-    for axis in range(view.rank - 1):
-        bits |= stride_of(view, axis)
-    return bits
-
-
-cdef int require_compact_heads(View view, str name) except -1:
-    cdef int last = view.rank - 1
-    if view.extent[last] > 1 and view.stride[last] != view.element.itemsize and view.count():
-        raise ValueError(
-            f"{name} has a stride of {view.stride[last] // view.element.itemsize} elements along "
-            "a head, but must have 1"
-        )
-    return view.require_reachable(name)
-
-
-cdef Plane describe_plane(View view, int64_t vector_bytes) noexcept:
-    """Walk a page in the order of memory, whatever the layout."""
-    cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
-    cdef int inner = 3 - outer
-    cdef int64_t run_vectors = view.extent[3] * view.element.itemsize // vector_bytes
-    cdef Plane plane
-    plane.base, plane.page_stride_bytes = view.data, stride_of(view, 0)
-    plane.outer_stride_bytes = stride_of(view, outer)
-    plane.inner_stride_bytes = stride_of(view, inner)
-    plane.run_vectors, plane.inner = make_divisor(run_vectors), make_divisor(view.extent[inner])
-    plane.page_vectors = run_vectors * view.extent[1] * view.extent[2]
-    return plane
-
-
 cdef class CacheOps:
     """The base of PagedCache."""
 
     cdef Pool pool
     cdef DType element
-    cdef int64_t heads, k_width, v_width, block_size, block_count, page_vectors
+    cdef int64_t heads, k_width, v_width, block_size, block_count
     cdef bint is_mla
     cdef list layers
-    cdef View faults, k_scales, v_scales, planes
+    cdef View faults, k_scales, v_scales
+    cdef readonly Planes _planes
     cdef tuple everything
     cdef RowArgs row_args
     cdef CopyBlocksArgs copy_args
@@ -131,20 +95,15 @@ cdef class CacheOps:
     cdef uintptr_t any_kernel[2]  # By operation.
     cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
 
-    def _bind(self, dict planes, list k, list v, View k_scales, View v_scales, null_block):
-        """All arrays are [P, N, H, D]. `planes` has each piece of memory once, by its name."""
-        cdef View first = k[0], plane
+    def _bind(self, Planes planes, list k, list v, View k_scales, View v_scales, null_block):
+        """`k` and `v` are where each layer keeps the two parts of a store, as [P, N, H, D]."""
+        cdef View first = k[0]
         cdef Layer layer
-        starts = {}
-        for name, plane in planes.items():
-            plane.require_writable(name)
-            require_compact_heads(plane, name)
-            if (other := starts.setdefault(<uintptr_t>plane.data, name)) != name:
-                raise ValueError(f"{name} and {other} are the same memory")
         k_scales.require_reachable("k_scale")
         v_scales.require_reachable("v_scale")
 
-        self.pool, self.element, self.is_mla = first.pool, first.element, len(planes) == len(k)
+        self.pool, self.element = first.pool, first.element
+        self.is_mla = len(planes.views) == len(k)
         self.block_count, self.block_size, self.heads, self.k_width = first.get_shape()
         self.v_width = (<View>v[0]).extent[3]
         self.k_scales, self.v_scales = k_scales, v_scales
@@ -161,25 +120,12 @@ cdef class CacheOps:
         self.row_args.null_block = UINT32_MAX if null_block is None else null_block
         self.row_args.num_slots = self.block_count * self.block_size
         self.row_args.block_size = make_divisor(self.block_size)
-        self.bind_planes(list(planes.values()))
-        self.find_kernels()
-
-    cdef int bind_planes(self, list planes) except -1:
-        cdef vector[Plane] table
-        cdef int64_t bits = 0
-        for plane in planes:
-            bits |= alignment_bits(plane)
-        self.copy_args.vector_bytes = widest_vector(bits, 16)
-        for plane in planes:
-            table.push_back(describe_plane(plane, self.copy_args.vector_bytes))
-            self.page_vectors = max(self.page_vectors, table.back().page_vectors)
-        raw = np.frombuffer((<char*>table.data())[:table.size() * sizeof(Plane)], np.uint8)
-        self.planes = asarray(raw, device=self.pool.timeline.device)
-        self.everything = (*planes, self.faults)
-        self.copy_args.planes = <Plane*>self.planes.data
+        self._planes, self.everything = planes, (*planes.views, self.faults)
+        self.copy_args.planes = <Plane*>planes.table.data
+        self.copy_args.vector_bytes = planes.vector_bytes
         self.copy_args.num_blocks = self.block_count
         self.copy_args.null_block = self.row_args.null_block
-        return 0
+        self.find_kernels()
 
     cdef int find_kernels(self) except -1:
         kernels = self.pool.timeline.backend.kernels
@@ -202,7 +148,8 @@ cdef class CacheOps:
         cdef Layer target = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
         cdef Ids ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
-        refuse_repeats(ids, "slots", self.row_args.null_block, self.block_size)
+        if ids.host.size() > 1:
+            refuse_repeats(ids.host, "slots", self.row_args.null_block, self.block_size)
         keys = as_input(k, self.pool, queue, "k", FLOAT32)
         values = as_input(v, self.pool, queue, "v", FLOAT32)
         self.launch_rows(STORE, target, keys, "k", values, "v", ids.on_device(queue), queue)
@@ -230,8 +177,10 @@ cdef class CacheOps:
             values = as_output(out[1], self.pool, queue, "out[1]")
             if dtype is not None and keys.element is not element:
                 raise TypeError(f"out[0] is {keys.element}, but dtype is {element}")
-            if keys.data == values.data and keys.count():
-                raise ValueError("out[0] and out[1] are the same memory")
+            # Only what is quick to tell: arrays with gaps may well interleave.
+            if keys.data == values.data or keys.is_compact() and values.is_compact():
+                if keys.low < values.high and values.low < keys.high:
+                    raise ValueError("out[0] and out[1] share memory")
         self.launch_rows(
             GATHER, source, keys, "out[0]", values, "out[1]", ids.on_device(queue), queue
         )
@@ -333,8 +282,7 @@ cdef class CacheOps:
         cdef Ids targets = read_ids(dst, self.pool, queue, "dst", self.block_count)
         if sources.count != targets.count:
             raise ValueError(f"src has {sources.count} blocks, but dst has {targets.count}")
-        refuse_repeats(targets, "dst", self.copy_args.null_block, 1)
-        self.refuse_chains(sources, targets)
+        self.refuse_races(sources, targets)
         if not sources.count:
             return
 
@@ -342,24 +290,25 @@ cdef class CacheOps:
         src_ids, dst_ids = sources.on_device(queue), targets.on_device(queue)
         args.src = BlockIds(src_ids.data, src_ids.stride[0], src_ids.element.itemsize)
         args.dst = BlockIds(dst_ids.data, dst_ids.stride[0], dst_ids.element.itemsize)
-        cdef int64_t wanted = (self.page_vectors + COPY_BLOCKS_UNROLL - 1) // COPY_BLOCKS_UNROLL
-        cdef uint32_t threads = min((wanted + 31) // 32 * 32, <int64_t>MANY_THREADS)
-        command = new_launch(self.copy_kernel, &args, sizeof(args), sources.count, threads)
-        command.grid[1] = len(self.everything) - 1
-        command.grid[2] = min((wanted + threads - 1) // threads, <int64_t>MAX_GRID_Z)
-        queue.submit(&command, self.everything, (self.planes, src_ids, dst_ids))
+        command = new_launch(self.copy_kernel, &args, sizeof(args), sources.count, 0)
+        self._planes.shape_launch(&command, len(self._planes.views))
+        queue.submit(&command, self.everything, (self._planes.table, src_ids, dst_ids))
 
-    cdef int refuse_chains(self, Ids sources, Ids targets) except -1:
-        cdef vector[int32_t] written
-        cdef size_t count = min(sources.host.size(), targets.host.size())
-        for i in range(count):
-            src, dst = sources.host[i], targets.host[i]
-            if src not in (-1, dst) and dst not in (-1, <int32_t>self.copy_args.null_block):
+    cdef int refuse_races(self, Ids sources, Ids targets) except -1:
+        """Check the pairs that will be copied, as far as the host can see them."""
+        cdef vector[int32_t] read, written
+        cdef int32_t null_block = self.copy_args.null_block
+        cdef bint sees_src = not sources.host.empty()
+        for i in range(targets.host.size()):
+            dst = targets.host[i]
+            if dst != -1 and dst != null_block and not (sees_src and sources.host[i] == -1):
                 written.push_back(dst)
+                if sees_src and sources.host[i] != dst:
+                    read.push_back(sources.host[i])
+        refuse_repeats(written, "dst", -1, 1)
         sort(written.begin(), written.end())
-        for i in range(count):
-            src, dst = sources.host[i], targets.host[i]
-            if dst != -1 and binary_search(written.begin(), written.end(), src):
+        for src in read:
+            if binary_search(written.begin(), written.end(), src):
                 raise ValueError(f"block {src} is in both src and dst; use two calls")
         return 0
 

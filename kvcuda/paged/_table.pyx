@@ -7,6 +7,7 @@ change no ids. It knows how many of its ids the device has, and sends the rest w
 import numpy as np
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uint32_t, uintptr_t
 from libc.string cimport memcpy
 from libcpp.mutex cimport mutex
@@ -33,6 +34,7 @@ cdef enum:
     MAX_ROWS = 1 << 20
     MAX_COUNT = 1 << 30  # Of entries, of a row's positions, and of a step's tokens.
     LEAST_DIFF_BYTES = 4096
+    COMMIT_CREDIT = 7  # Diffs that come back this soon are still in the processor's cache.
 
 
 cdef struct Row:
@@ -104,7 +106,7 @@ cdef class BlockTable:
     cdef Pool pool
     cdef vector[Row] rows
     cdef vector[vector[int32_t]] ids  # By place.
-    cdef vector[int32_t] scratch[3]  # Room for arguments. A call takes it, and puts it back.
+    cdef vector[int32_t] scratch[3]  # Room for its arguments. A commit takes it, and puts it back.
     cdef vector[int32_t] changed  # The rows that the diff being written has ids of.
     cdef uint32_t num_batches
 
@@ -117,11 +119,10 @@ cdef class BlockTable:
     cdef uintptr_t kernel
     cdef list in_flight
     cdef mutex committing
+    cdef unsigned long committer
     cdef object __weakref__
 
-    def __init__(self, max_rows, max_blocks, block_size, *, device, pad=0, max_tokens=None):
-        if self.buffers is not None:
-            raise RuntimeError("a BlockTable is initialised only once")
+    def __cinit__(self, max_rows, max_blocks, block_size, *, device, pad=0, max_tokens=None):
         rows = read_int(max_rows, "max_rows", 1, MAX_ROWS)
         self.block_size = read_int(block_size, "block_size", 1, MAX_COUNT)
         self.max_blocks = read_int(
@@ -188,7 +189,12 @@ cdef class BlockTable:
         """Add block ids to the end of a row."""
         cdef vector[int32_t] new
         target = self.row(row, "row")
-        new.swap(self.scratch[0])
+        if type(blocks) is list and len(<list>blocks) == 1 and type((<list>blocks)[0]) is int:
+            if target.length < self.max_blocks:  # As in nearly every decode step.
+                block = read_int((<list>blocks)[0], "blocks[0]", 0, INT32_MAX)
+                self.ids[target.place].push_back(block)
+                target.length += 1
+                return
         read_ints(blocks, "blocks", 0, INT32_MAX, new)
         if target.length + <int64_t>new.size() > self.max_blocks:
             raise ValueError(
@@ -198,7 +204,6 @@ cdef class BlockTable:
         ids = &self.ids[target.place]
         ids.insert(ids.end(), new.begin(), new.end())
         target.length = ids.size()
-        new.swap(self.scratch[0])
 
     def truncate(self, row, num_blocks):
         """Keep only the first `num_blocks` blocks of a row."""
@@ -252,11 +257,16 @@ cdef class BlockTable:
             step.num_tokens = read_int(pad_tokens, "pad_tokens", 0, self.max_tokens)
         cdef Stream queue = self.pool.timeline.resolve(stream)
         queue.refuse_capture("commit()")
+        if self.committer == <unsigned long>PyThread_get_thread_ident():
+            raise RuntimeError("a destructor called commit() during a commit of the same table")
         acquire(&self.committing)
         try:
+            self.committer = PyThread_get_thread_ident()
+            self.pool.timeline.credit -= COMMIT_CREDIT
             self.make_room(queue)
             self.send(batch, step, queue)
         finally:
+            self.committer = 0
             self.committing.unlock()
         for i in range(3):
             batch[i].swap(self.scratch[i])

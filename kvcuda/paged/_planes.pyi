@@ -1,0 +1,7 @@
+from typing import final
+
+from ..core._ndarray import ndarray
+
+@final
+class Planes:
+    def __init__(self, named: dict[str, ndarray]) -> None: ...

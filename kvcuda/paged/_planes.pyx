@@ -1,0 +1,72 @@
+"""A cache as the kernels that move whole blocks see it: a plane for each layer's K, and its V."""
+
+from itertools import pairwise
+
+import numpy as np
+
+cimport cython
+from libcpp.vector cimport vector
+
+from ..core._args cimport PAGE_UNROLL, Plane, make_divisor, widest_vector
+
+from ..core._ndarray import asarray
+
+cdef int64_t MAX_THREADS = 256, MAX_GRID_Z = 65535
+
+
+cdef int require_compact_heads(View view, str name) except -1:
+    cdef int last = view.rank - 1
+    if view.extent[last] > 1 and view.stride[last] != view.element.itemsize and view.count():
+        raise ValueError(
+            f"{name} has a stride of {view.stride[last] // view.element.itemsize} elements along "
+            "a head, but must have 1"
+        )
+    return view.require_reachable(name)
+
+
+cdef Plane describe(View view, int64_t vector_bytes) noexcept:
+    """Walk a page in the order of memory, whatever the layout."""
+    cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
+    cdef int inner = 3 - outer
+    cdef int64_t run_vectors = view.extent[3] * view.element.itemsize // vector_bytes
+    cdef Plane plane
+    plane.base, plane.page_stride_bytes = view.data, stride_of(view, 0)
+    plane.outer_stride_bytes = stride_of(view, outer)
+    plane.inner_stride_bytes = stride_of(view, inner)
+    plane.run_vectors, plane.inner = make_divisor(run_vectors), make_divisor(view.extent[inner])
+    plane.page_vectors = run_vectors * view.extent[1] * view.extent[2]
+    return plane
+
+
+@cython.final
+cdef class Planes:
+    """Takes [P, N, H, D] views by their names, layer after layer, and refuses any not fit to write."""
+
+    def __init__(self, dict named):
+        cdef View view
+        cdef vector[Plane] table
+        cdef int64_t bits = 0
+        starts = {}
+        for name, view in named.items():
+            view.require_writable(name)
+            require_compact_heads(view, name)
+            bits |= alignment_bits(view)
+            starts[name] = view.low
+        for name, other in pairwise(sorted(named, key=starts.get)):
+            if (<View>named[name]).overlaps(named[other]):
+                raise ValueError(f"{name} and {other} share memory")
+
+        self.views = tuple(named.values())
+        self.vector_bytes = widest_vector(bits, 16)
+        for view in self.views:
+            table.push_back(describe(view, self.vector_bytes))
+            self.page_vectors = max(self.page_vectors, table.back().page_vectors)
+        raw = np.frombuffer((<char*>table.data())[:table.size() * sizeof(Plane)], np.uint8)
+        self.table = asarray(raw, device=self.views[0].device)
+
+    cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept:
+        """Spread each block of the grid's first axis over planes, and over pieces of a page."""
+        cdef int64_t wanted = (self.page_vectors + PAGE_UNROLL - 1) // PAGE_UNROLL
+        command.threads = min((wanted + 31) // 32 * 32, MAX_THREADS)
+        command.grid[1] = num_planes
+        command.grid[2] = min((wanted + command.threads - 1) // command.threads, MAX_GRID_Z)
