@@ -13,7 +13,7 @@ import kvcuda as kv
 
 from . import RESULTS
 
-GROUPS = ["store", "table"]
+GROUPS = ["store", "table", "offload"]
 
 
 def describe_machine() -> dict[str, str]:

@@ -24,32 +24,72 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def take(free: list[int], count: int) -> list[int]:
+    return [free.pop() for _ in range(count)]
+
+
 @dataclass
 class Sequence:
     row: int
     pending: list[int]  # Tokens whose K and V are not in the cache yet.
     num_cached: int = 0
     generated: list[int] = field(default_factory=list)
+    parked: list[int] = field(default_factory=list)  # Its host blocks, while it is swapped out.
+
+    @property
+    def blocks_needed(self) -> int:
+        """For its next step."""
+        return blocks_for(self.num_cached + len(self.pending))
 
 
 class Engine:
     """The runtime's side: it picks blocks and runs the model, and kvcuda does the rest."""
 
-    def __init__(self, model: Llama, device: kv.Device, dtype: str, lengths: list[int]) -> None:
+    def __init__(
+        self, model: Llama, device: kv.Device, dtype: str, lengths: list[int], limit: int | None
+    ) -> None:
         spec = kv.CacheSpec(model.num_layers, model.num_kv_heads, model.head_dim, BLOCK_SIZE, dtype)
         needs = [blocks_for(length) for length in lengths]
+        if limit is not None and limit < max(needs):
+            raise ValueError(f"--gpu-blocks is {limit}, but one prompt alone may need {max(needs)}")
         self.model = model
         self.stream = device.stream()
-        self.cache = kv.PagedCache(spec, 1 + sum(needs), device=device, null_block=0)
+        self.cache = kv.PagedCache(spec, min(sum(needs), limit or sum(needs)), device=device)
         self.table = kv.BlockTable(len(needs), max(needs), BLOCK_SIZE, device=device)
-        self.free_blocks = list(range(1, self.cache.num_blocks))
+        self.free_blocks = list(range(self.cache.num_blocks))
+        self.num_swaps = 0
+        if self.cache.num_blocks < sum(needs):
+            self.mover = kv.Mover(self.cache, kv.HostCache(spec, sum(needs), device=device))
+            self.free_host_blocks = list(range(sum(needs)))
+
+    def schedule(self, unfinished: list[Sequence]) -> list[Sequence]:
+        """Run the oldest sequences that fit, and swap the others out."""
+        totals = np.cumsum([seq.blocks_needed for seq in unfinished])
+        count = np.count_nonzero(totals <= self.cache.num_blocks)
+        for seq in unfinished[count:]:
+            if blocks := self.table.blocks(seq.row):
+                seq.parked = take(self.free_host_blocks, len(blocks))
+                # The blocks are about to be reused, so the stream waits until they have been read.
+                self.stream.wait(
+                    self.mover.offload(blocks, seq.parked, stream=self.stream, request_id=seq.row)
+                )
+                self.release(seq)
+                self.num_swaps += 1
+        for seq in unfinished[:count]:
+            blocks = take(self.free_blocks, seq.blocks_needed - len(self.table.blocks(seq.row)))
+            self.table.append(seq.row, blocks)
+            if seq.parked:
+                targets = blocks[: len(seq.parked)]
+                self.stream.wait(
+                    self.mover.retrieve(seq.parked, targets, stream=self.stream, request_id=seq.row)
+                )
+                self.free_host_blocks += seq.parked
+                seq.parked = []
+        return unfinished[:count]
 
     def step(self, batch: list[Sequence]) -> list[int]:
         """Run every sequence's pending tokens, and return each one's next token."""
         starts, counts = [seq.num_cached for seq in batch], [len(seq.pending) for seq in batch]
-        for seq, start, count in zip(batch, starts, counts, strict=True):
-            more = blocks_for(start + count) - blocks_for(start)
-            self.table.append(seq.row, [self.free_blocks.pop() for _ in range(more)])
         step = self.table.commit([seq.row for seq in batch], starts, counts, stream=self.stream)
 
         # An attention kernel would read these on the GPU. Ours is NumPy, so it fetches them.
@@ -78,24 +118,30 @@ class Engine:
 
 
 def generate(
-    model: Llama, prompts: list[list[int]], max_new_tokens: int, device: kv.Device, dtype: str
+    model: Llama,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    device: kv.Device,
+    dtype: str,
+    gpu_blocks: int | None,
 ) -> list[list[int]]:
     """Each prompt's new tokens, with the end token if it came."""
-    engine = Engine(model, device, dtype, [len(prompt) + max_new_tokens for prompt in prompts])
+    lengths = [len(prompt) + max(max_new_tokens - 1, 0) for prompt in prompts]
+    engine = Engine(model, device, dtype, lengths, gpu_blocks)  # The last token is never stored.
     sequences = [Sequence(row, prompt) for row, prompt in enumerate(prompts)]
-    batch = list(sequences) if max_new_tokens else []
-    while batch:
-        running = []
+    unfinished = list(sequences) if max_new_tokens else []
+    while unfinished:
+        batch = engine.schedule(unfinished)
         for seq, token in zip(batch, engine.step(batch), strict=True):
             seq.num_cached += len(seq.pending)
             seq.pending = [token]
             seq.generated.append(token)
             if token in model.end_tokens or len(seq.generated) == max_new_tokens:
                 engine.release(seq)
-            else:
-                running.append(seq)
-        batch = running
+                unfinished.remove(seq)
     engine.cache.check()
+    if gpu_blocks:
+        print(f"swaps: {engine.num_swaps}", file=sys.stderr)
     return [seq.generated for seq in sequences]
 
 
@@ -121,6 +167,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=DTYPES, default="float32", help="the cache's; default: %(default)s")
     add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--gpu-blocks", type=int, metavar="N", help="the cache's size; swap sequences to fit")
     add("--json", action="store_true", help='print {"prompt", "token_ids"}, a line a prompt')
     args = parser.parse_args()
     if args.max_new_tokens < 0:
@@ -142,8 +189,8 @@ def main() -> None:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
     try:
         prompts = [encode(model, prompt, args.max_new_tokens) for prompt in args.prompt]
-        results = generate(model, prompts, args.max_new_tokens, device, args.dtype)
-    except (MemoryError, ValueError) as error:
+        results = generate(model, prompts, args.max_new_tokens, device, args.dtype, args.gpu_blocks)
+    except (MemoryError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     for prompt, tokens in zip(args.prompt, results, strict=True):
         if args.json:

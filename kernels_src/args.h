@@ -84,12 +84,18 @@ struct RowArgs {
   uint32_t cache_format;
 };
 
+struct PageStrides {
+  int64_t outer_bytes;
+  int64_t inner_bytes;
+};
+
 // The K or the V of one layer. A page is `outer` by `inner` contiguous runs of vectors.
 struct Plane {
   char* base;
   int64_t page_stride_bytes;
-  int64_t outer_stride_bytes;
-  int64_t inner_stride_bytes;
+  PageStrides strides;
+  int64_t host_offset_bytes;  // Within a block of a host cache, where a page is [N, H, D].
+  PageStrides host_strides;
   Divisor run_vectors;
   Divisor inner;
   uint32_t page_vectors;
@@ -112,6 +118,19 @@ struct CopyBlocksArgs {
   uint32_t num_blocks;
   uint32_t null_block;
   uint32_t vector_bytes;
+};
+
+#define MAX_STAGED_BLOCKS 512
+
+struct StageBlocksArgs {
+  const Plane* planes;
+  char* staging;
+  int64_t staged_block_bytes;
+  int64_t first_offset_bytes;  // The host offset of planes[0].
+  uint32_t vector_bytes;
+  uint32_t to_cache;
+  // Here and not in memory: their upload would queue behind other transfers' copies.
+  uint32_t blocks[MAX_STAGED_BLOCKS];
 };
 
 // A commit's diff is an entry of zeros, one of these for each row of the batch, and then the rows'

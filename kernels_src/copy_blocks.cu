@@ -1,12 +1,5 @@
-// Copies whole blocks within a cache. The grid is pairs by planes by pieces of a page.
-#include "platform.cuh"
-
-INLINE int64_t offset_in_page(const Plane& plane, uint32_t vector, int bytes) {
-  const uint32_t run = vector / plane.run_vectors;
-  return run / plane.inner * plane.outer_stride_bytes +
-         run % plane.inner * plane.inner_stride_bytes +
-         static_cast<int64_t>(vector % plane.run_vectors) * bytes;
-}
+// Copies whole blocks within a cache.
+#include "pages.cuh"
 
 INLINE void copy_blocks(const CopyBlocksArgs& args, int bytes) {
   const Index src(args.src.ids + blockIdx.x * args.src.stride_bytes, args.src.id_bytes);
@@ -17,25 +10,8 @@ INLINE void copy_blocks(const CopyBlocksArgs& args, int bytes) {
     dst.report(args.num_blocks, &args.faults->block);
     return;
   }
-  const char* from = plane.base + src.low * plane.page_stride_bytes;
-  char* to = plane.base + dst.low * plane.page_stride_bytes;
-
-  const uint32_t piece = blockDim.x * PAGE_UNROLL;
-  for (uint32_t first = blockIdx.z * piece + threadIdx.x; first < plane.page_vectors;
-       first += gridDim.z * piece) {
-    int64_t offsets[PAGE_UNROLL];
-    Vector vectors[PAGE_UNROLL];
-#pragma unroll
-    for (int i = 0; i < PAGE_UNROLL; ++i) {
-      const uint32_t vector = first + i * blockDim.x;
-      offsets[i] = offset_in_page(plane, vector, bytes);
-      vectors[i] = load(from + offsets[i], bytes, vector < plane.page_vectors);
-    }
-#pragma unroll
-    for (int i = 0; i < PAGE_UNROLL; ++i) {
-      save(to + offsets[i], vectors[i], bytes, first + i * blockDim.x < plane.page_vectors);
-    }
-  }
+  copy_page(plane, plane.base + src.low * plane.page_stride_bytes, plane.strides,
+            plane.base + dst.low * plane.page_stride_bytes, plane.strides, bytes);
 }
 
 KERNEL(copy_blocks_16, CopyBlocksArgs) { copy_blocks(args, 16); }

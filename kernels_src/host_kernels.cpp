@@ -9,6 +9,7 @@
 #include "commit.cu"
 #include "copy_blocks.cu"
 #include "gather.cu"
+#include "stage_blocks.cu"
 #include "store.cu"
 #include "strided_copy.cu"
 

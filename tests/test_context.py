@@ -42,6 +42,11 @@ def use_everything(gpu, after_each=lambda: None):
     graph.replay(stream=s)
     assert found[0].numpy().tobytes() == k.tobytes()
     cache.check()
+    with kv.HostCache(SPEC, 2, device=gpu) as host:
+        mover = kv.Mover(cache, host)
+        mover.offload([1], [0], stream=s)
+        mover.retrieve([0], [2], stream=s, layerwise=True).wait()
+    assert cache.keys[0][2, 0].numpy().tobytes() == k.tobytes()
     s.synchronize()
     after_each()
     del s, cache, table, graph, found

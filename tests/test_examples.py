@@ -85,6 +85,16 @@ def test_prompts_leave_the_batch_as_they_end(dev, host, tiny):
         assert len(tokens) == 40 or tokens[-1] <= 2
 
 
+def test_swapping_gives_the_same_tokens(dev, tiny):
+    prompts = ["paged" * 3, "cache" * 3, "kvcuda" * 2, "blocks" * 5]
+    flags = "--model", tiny, "--max-new-tokens", 20, "--device", "cpu" if dev.ordinal is None else 0
+    roomy, tight = (
+        run_generate(*flags, *more, prompts=prompts) for more in ([], ["--gpu-blocks=4"])
+    )
+    assert (tight.returncode, tight.stdout) == (0, roomy.stdout), tight.stderr
+    assert int(tight.stderr.split("swaps:")[1]) > 0
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
     flags = ["paged", "cache"], "--model", tiny, "--dtype", dtype
@@ -98,6 +108,7 @@ def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
         (["--prompt=\udcff"], "not valid UTF-8"),
         (["--prompt=b", "--max-new-tokens=400"], "passes the model's 400"),
         (["--max-new-tokens=-1"], "must be 0 or more"),
+        (["--prompt=b", "--gpu-blocks=1"], "alone may need 2"),
         (["--device=gpu"], "device must be"),
         (["--model=./nowhere"], "no such folder"),
     ],

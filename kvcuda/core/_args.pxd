@@ -8,7 +8,7 @@ cdef extern from "args.h" nogil:
         RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2
 
     enum:
-        MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL
+        MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, MAX_STAGED_BLOCKS
 
     const float MIN_SCALE
     const float MAX_SCALE
@@ -39,9 +39,13 @@ cdef extern from "args.h" nogil:
         Divisor block_size, token_vectors, head_vectors
         uint32_t vector_elements, row_format, cache_format
 
+    struct PageStrides:
+        int64_t outer_bytes, inner_bytes
+
     struct Plane:
         char* base
-        int64_t page_stride_bytes, outer_stride_bytes, inner_stride_bytes
+        int64_t page_stride_bytes, host_offset_bytes
+        PageStrides strides, host_strides
         Divisor run_vectors, inner
         uint32_t page_vectors
 
@@ -55,6 +59,13 @@ cdef extern from "args.h" nogil:
         BlockIds src, dst
         Faults* faults
         uint32_t num_blocks, null_block, vector_bytes
+
+    struct StageBlocksArgs:
+        const Plane* planes
+        char* staging
+        int64_t staged_block_bytes, first_offset_bytes
+        uint32_t vector_bytes, to_cache
+        uint32_t blocks[MAX_STAGED_BLOCKS]
 
     struct BatchRow:
         int32_t place, num_blocks, start, ids_end, tokens_end, indices_end

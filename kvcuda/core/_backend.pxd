@@ -5,10 +5,17 @@ cdef enum Action:
     NOTHING
     LAUNCH      # Run kernel `handle` on the `nbytes` of arguments at `src`.
     COPY        # Copy `nbytes` from `src` to `dst`.
+    COPY_ROWS   # Copy the `nbytes` of Rows at `src`, in any order.
     ZERO        # Clear `nbytes` at `dst`.
     WAIT_EVENT  # Wait for event `handle`, as it was last recorded.
     WAIT_FLAG   # Wait until the host has written 1 to the 32 bits at `src`.
     REPLAY      # Run graph `handle`.
+
+
+cdef struct Rows:
+    char* dst
+    const char* src
+    size_t width, height, dst_pitch, src_pitch
 
 
 cdef struct Command:
@@ -30,6 +37,7 @@ cdef enum:
 cdef class Backend:
     cdef readonly int ordinal  # -1 for the host device.
     cdef readonly str name
+    cdef readonly str bus_id  # As in /sys/bus/pci/devices, or None.
     cdef readonly int lowest_priority, highest_priority
     cdef readonly dict kernels  # Handles by name.
     cdef public bint can_map  # Kernels reach pinned memory at its host address.
@@ -40,6 +48,8 @@ cdef class Backend:
     cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL
     cdef object free_bytes(self)
     cdef int deallocate(self, char* address, bint on_host) except -1
+    cdef int pin(self, char* address, size_t nbytes) except -1
+    cdef int unpin(self, char* address) except -1
 
     cdef uintptr_t create_stream(self, int priority) except 0
     cdef int destroy_stream(self, uintptr_t stream) except -1

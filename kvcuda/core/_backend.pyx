@@ -23,6 +23,13 @@ cdef class Backend:
         """May block until the whole device is idle."""
         raise NotImplementedError
 
+    cdef int pin(self, char* address, size_t nbytes) except -1:
+        raise NotImplementedError
+
+    cdef int unpin(self, char* address) except -1:
+        """May block until the whole device is idle."""
+        raise NotImplementedError
+
     cdef uintptr_t create_stream(self, int priority) except 0:
         raise NotImplementedError
 

@@ -20,7 +20,7 @@ cdef int copy(View dst, View src, Stream stream) except -1:
     if not dst.count():
         return 0
     if dst.overlaps(src):
-        stream.refuse_capture("a copy between overlapping arrays")
+        stream._refuse_capture("a copy between overlapping arrays")
         spare = View.__new__(View)
         spare.allocate(src.pool, src.get_shape(), src.element, DEVICE, False)
         copy(spare, src, stream)
@@ -101,7 +101,7 @@ cdef View to_device(View pinned, Stream stream):
 
 cdef View stage(array, Pool pool, Stream stream, str name):
     """`to_device` for a NumPy array, which the caller may change as soon as this returns."""
-    stream.refuse_capture(f"{name} is on the host, and host data")
+    stream._refuse_capture(f"{name} is on the host, and host data")
     cdef View pinned = View.__new__(View)
     element = as_dtype(array.dtype.newbyteorder("="), f"the dtype of {name}")
     pinned.allocate(pool, array.shape, element, PINNED, False)

@@ -5,9 +5,13 @@ from importlib.resources import files
 
 from cuda.bindings cimport cydriver as cu
 from libc.stdint cimport uintptr_t
+from libc.string cimport memset
+from libcpp.vector cimport vector
+from posix.mman cimport MADV_DONTFORK, madvise
 
 from ._backend cimport (
     COPY,
+    COPY_ROWS,
     DEFAULT_STREAM,
     LAUNCH,
     PER_THREAD_STREAM,
@@ -17,12 +21,18 @@ from ._backend cimport (
     ZERO,
     Backend,
     Command,
+    Rows,
 )
 from ._driver cimport check, is_forked, refuse_fork
 
 from ._driver import count_gpus
 
 ctypedef cu.CUresult (*ElapsedTime)(float*, cu.CUevent, cu.CUevent) noexcept nogil
+ctypedef cu.CUresult (*CopyBatch)(  # As in CUDA 12.8.
+    cu.CUdeviceptr* dsts, cu.CUdeviceptr* srcs, size_t* sizes, size_t count,
+    cu.CUmemcpyAttributes* attributes, size_t* starts, size_t num_attributes, size_t* failed,
+    cu.CUstream stream,
+) noexcept nogil
 
 
 # What a thread had before `enter`.
@@ -43,6 +53,7 @@ cdef class CudaBackend(Backend):
     cdef cu.CUcontext context
     cdef bint has_overlap
     cdef ElapsedTime elapsed_time
+    cdef CopyBatch copy_batch  # NULL if the driver is too old.
 
     def __init__(self, ordinal, architecture=None):
         cdef char name[256]
@@ -54,6 +65,8 @@ cdef class CudaBackend(Backend):
         check(cu.cuDeviceGet(&self.device, ordinal), "opening the GPU")
         check(cu.cuDeviceGetName(name, sizeof(name), self.device), "opening the GPU")
         self.name = name.decode()
+        check(cu.cuDeviceGetPCIBusId(name, sizeof(name), self.device), "opening the GPU")
+        self.bus_id = name.decode().lower()
         architecture = architecture or self.best_architecture()
         self.has_overlap = architecture >= 90
         # Newer bindings call a variant that older drivers lack.
@@ -61,6 +74,7 @@ cdef class CudaBackend(Backend):
             "cuEventElapsedTime", <void**>&self.elapsed_time, 12000, 0, NULL
         )
         check(status, "finding cuEventElapsedTime")
+        cu.cuGetProcAddress("cuMemcpyBatchAsync", <void**>&self.copy_batch, 12080, 0, NULL)
         with nogil:
             status = cu.cuDevicePrimaryCtxRetain(&self.context, self.device)
         check(status, f"opening the context of GPU {ordinal}")
@@ -176,6 +190,19 @@ cdef class CudaBackend(Backend):
             status = cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(<uintptr_t>address)
         return self.leave(visit, status, "freeing memory")
 
+    cdef int pin(self, char* address, size_t nbytes) except -1:
+        visit = self.enter()
+        with nogil:
+            madvise(address, nbytes, MADV_DONTFORK)  # A fork would copy all of it at once.
+            status = cu.cuMemHostRegister(address, nbytes, 0)
+        return self.leave(visit, status, f"pinning {nbytes:,} bytes of host memory")
+
+    cdef int unpin(self, char* address) except -1:
+        visit = self.enter()
+        with nogil:
+            status = cu.cuMemHostUnregister(address)
+        return self.leave(visit, status, "unpinning host memory")
+
     cdef uintptr_t create_stream(self, int priority) except 0:
         cdef cu.CUstream stream = NULL
         visit = self.enter()
@@ -254,6 +281,8 @@ cdef class CudaBackend(Backend):
             return cu.cuLaunchKernelEx(&config, <cu.CUfunction>command.handle, &args, NULL)
         if command.action == COPY:
             return cu.cuMemcpyAsync(dst, src, command.nbytes, stream)
+        if command.action == COPY_ROWS:
+            return self.copy_rows(stream, <Rows*>command.src, command.nbytes // sizeof(Rows))
         if command.action == ZERO:
             return cu.cuMemsetD8Async(dst, 0, command.nbytes, stream)
         if command.action == WAIT_EVENT:
@@ -263,6 +292,41 @@ cdef class CudaBackend(Backend):
         if command.action == REPLAY:
             return cu.cuGraphLaunch(<cu.CUgraphExec>command.handle, stream)
         return cu.CUDA_SUCCESS
+
+    cdef cu.CUresult copy_rows(
+        self, cu.CUstream stream, const Rows* pieces, size_t count
+    ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
+        """Single rows go in one batch, since the link rests for microseconds between copies."""
+        cdef vector[cu.CUdeviceptr] dsts, srcs
+        cdef vector[size_t] sizes
+        cdef cu.CUDA_MEMCPY2D copy
+        cdef cu.CUmemcpyAttributes attributes
+        cdef size_t i, start = 0, failed = 0
+        cdef cu.CUresult status = cu.CUDA_SUCCESS
+        memset(&copy, 0, sizeof(copy))
+        copy.srcMemoryType = copy.dstMemoryType = cu.CU_MEMORYTYPE_UNIFIED
+        for i in range(count):
+            copy.dstDevice, copy.srcDevice = <uintptr_t>pieces[i].dst, <uintptr_t>pieces[i].src
+            if pieces[i].height > 1:
+                copy.WidthInBytes, copy.Height = pieces[i].width, pieces[i].height
+                copy.dstPitch, copy.srcPitch = pieces[i].dst_pitch, pieces[i].src_pitch
+                status = cu.cuMemcpy2DAsync(&copy, stream)
+            elif count > 1 and self.copy_batch:
+                dsts.push_back(copy.dstDevice)
+                srcs.push_back(copy.srcDevice)
+                sizes.push_back(pieces[i].width)
+            else:
+                status = cu.cuMemcpyAsync(copy.dstDevice, copy.srcDevice, pieces[i].width, stream)
+            if status != cu.CUDA_SUCCESS:
+                return status
+        if sizes.empty():
+            return status
+        memset(&attributes, 0, sizeof(attributes))
+        attributes.srcAccessOrder = cu.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        return self.copy_batch(
+            dsts.data(), srcs.data(), sizes.data(), sizes.size(), &attributes, &start, 1, &failed,
+            stream,
+        )
 
     cdef uintptr_t create_event(self, bint timing) except 0:
         cdef cu.CUevent event = NULL

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ._backend import Backend
     from ._stream import StreamLike
 
+Priority = Literal["low", "normal", "high"] | int
+
 _HOST = -1
 
 
@@ -65,8 +67,11 @@ class Device:
         """The GPU's model, or `"host"`."""
         return self._backend.name
 
-    def stream(self, priority: Literal["low", "normal", "high"] | int = "normal") -> Stream:
+    def stream(self, priority: Priority = "normal") -> Stream:
         """A new non-blocking stream. Among the driver's numbers, a lower one is more urgent."""
+        return self._timeline.create(self._read_priority(priority))
+
+    def _read_priority(self, priority: Priority) -> int:
         low, high = self._backend.lowest_priority, self._backend.highest_priority
         wanted = f'"low", "normal", "high" or a number from {high} to {low}'
         if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
@@ -75,7 +80,7 @@ class Device:
         number = names.get(priority, priority)
         if isinstance(number, str) or not high <= number <= low:
             raise ValueError(f"priority must be {wanted}, not {priority!r}")
-        return self._timeline.create(number)
+        return number
 
     def borrow_stream(self, stream: StreamLike) -> Stream:
         """Another library's stream, from a raw handle or an object with `__cuda_stream__`.

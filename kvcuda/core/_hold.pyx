@@ -15,7 +15,7 @@ cdef class Gate:
     cdef volatile uint32_t* flag
 
     def __init__(self, Stream stream not None):
-        stream.refuse_capture("hold()")
+        stream._refuse_capture("hold()")
         cdef Pool pool = stream.device._pool
         self.memory = pool.allocate(sizeof(uint32_t), True, True)
         self.flag = <uint32_t*>self.memory.address

@@ -22,6 +22,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ._backend cimport (
     COPY,
+    COPY_ROWS,
     DEFAULT_STREAM,
     LAUNCH,
     NOTHING,
@@ -32,6 +33,7 @@ from ._backend cimport (
     ZERO,
     Backend,
     Command,
+    Rows,
 )
 
 
@@ -43,6 +45,13 @@ cdef extern from "host_kernels.h":
 
 cdef Py_ssize_t QUEUE_DEPTH = 1020  # As on a GPU, one more blocks the caller.
 cdef double NAP_SECONDS = 0.0002
+
+
+cdef void copy_rows(const Rows* pieces, size_t length) noexcept:
+    for i in range(length):
+        rows = &pieces[i]
+        for y in range(rows.height):
+            memmove(rows.dst + y * rows.dst_pitch, rows.src + y * rows.src_pitch, rows.width)
 
 
 @cython.no_gc
@@ -71,6 +80,8 @@ cdef class Task:
             )
         elif command.action == COPY:
             memmove(command.dst, command.src, command.nbytes)
+        elif command.action == COPY_ROWS:
+            copy_rows(<Rows*><char*>self.args, command.nbytes // sizeof(Rows))
         elif command.action == ZERO:
             memset(command.dst, 0, command.nbytes)
         elif command.action == REPLAY:
@@ -155,6 +166,12 @@ cdef class HostBackend(Backend):
         free(address)
         return 0
 
+    cdef int pin(self, char* address, size_t nbytes) except -1:
+        return 0
+
+    cdef int unpin(self, char* address) except -1:
+        return 0
+
     cdef uintptr_t create_stream(self, int priority) except 0:
         stream = next(self.handles)
         self.queues[stream] = Queue(priority)
@@ -175,7 +192,7 @@ cdef class HostBackend(Backend):
         cdef Queue queue = self.queue(stream)
         cdef Task task = Task()
         task.command = command[0]
-        if command.action == LAUNCH:
+        if command.action in (LAUNCH, COPY_ROWS):
             task.args = command.src[:command.nbytes]
         elif command.action == REPLAY:
             task.replayed = self.graphs[command.handle]

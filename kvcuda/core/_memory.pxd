@@ -25,13 +25,25 @@ cdef class Allocation:
 
 
 @cython.final
+@cython.no_gc
+cdef class Pinning:
+    cdef Pool pool
+    cdef char* address
+    cdef int64_t nbytes
+    cdef readonly object array
+
+
+@cython.final
 cdef class Pool:
     cdef readonly Timeline timeline
     cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
     cdef readonly int64_t spare_bytes
+    cdef list dropped_pins  # Addresses, sizes and buffers that are waiting to be unpinned.
+    cdef readonly int64_t pinned_bytes  # Of all Pinnings, those too.
     cdef readonly int64_t num_driver_allocations
 
     cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim)
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept
+    cpdef int unpin_dropped(self) except -1
     cpdef int trim(self) except -1
     cpdef int trim_excess(self) except -1

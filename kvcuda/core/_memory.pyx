@@ -6,6 +6,7 @@ reused, only freed, since the free waits for that work too.
 """
 
 cimport cython
+from libc.stdint cimport uintptr_t
 
 # Spare memory past the first limit is freed when that is unlikely to wait, and past the second
 # by any allocation that is allowed to.
@@ -34,9 +35,28 @@ cdef class Allocation:
 
 
 @cython.final
+@cython.no_gc
+cdef class Pinning:
+    """Pins a NumPy array of bytes where it is. Unpinning waits, so the pool does that later."""
+
+    def __cinit__(self, Pool pool not None, array):
+        cdef char* address = <char*><uintptr_t>array.ctypes.data
+        self.pool, self.nbytes, self.array = pool, array.nbytes, array
+        pool.timeline.backend.pin(address, self.nbytes)
+        self.address = address
+        pool.pinned_bytes += self.nbytes
+
+    def __dealloc__(self):
+        if self.address and self.pool.timeline.backend.ordinal < 0:  # There is nothing to unpin.
+            self.pool.pinned_bytes -= self.nbytes
+        elif self.address:
+            self.pool.dropped_pins.append((<uintptr_t>self.address, self.nbytes, self.array))
+
+
+@cython.final
 cdef class Pool:
     def __init__(self, Timeline timeline):
-        self.timeline = timeline
+        self.timeline, self.dropped_pins = timeline, []
 
     cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim):
         """Without `may_trim`, only running out of memory makes this wait for the device."""
@@ -79,10 +99,19 @@ cdef class Pool:
         self.spare_bytes -= max(nbytes, SMALL_BYTES)
         return address
 
+    cpdef int unpin_dropped(self) except -1:
+        """Waits for the device if there is anything to unpin."""
+        self.timeline.sweep()
+        while self.dropped_pins:
+            entry = self.dropped_pins.pop()  # It keeps the array until that is unpinned.
+            self.timeline.backend.unpin(<char*><uintptr_t>entry[0])
+            self.pinned_bytes -= entry[1]
+        return 0
+
     cpdef int trim(self) except -1:
         """Free all spare memory. Waits for the device if there is any."""
         cdef unordered_map[int64_t, vector[Block]] doomed
-        self.timeline.sweep()
+        self.unpin_dropped()
         doomed.swap(self.spare)  # Other threads run while a free waits.
         self.spare_bytes = 0
         for entry in doomed:
@@ -93,4 +122,6 @@ cdef class Pool:
     cpdef int trim_excess(self) except -1:
         if self.spare_bytes > (MAX_SPARE_BYTES if self.timeline.busy else IDLE_SPARE_BYTES):
             self.trim()
+        if self.dropped_pins and not self.timeline.busy:
+            self.unpin_dropped()
         return 0

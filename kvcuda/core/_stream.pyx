@@ -39,6 +39,15 @@ cdef class Event:
         if self.handle:
             self.stream.timeline.spare_events[self.timing].push_back(self.handle)
 
+    @property
+    def _retired(self):
+        """Whether it is known to have finished, without asking the device."""
+        return self.retired
+
+    def _peek(self):
+        """Like `done`, but it does not make the host device run anything."""
+        return self.retired or self.stream.timeline.backend.is_done(self.handle, False)
+
     def done(self):
         """Whether the work before this point has finished. Never blocks."""
         refuse_captured(self)
@@ -114,7 +123,7 @@ cdef class Stream:
             if event.stream.timeline is not self.timeline:
                 raise ValueError(f"the event is on {event.stream.device}, not on {self.device}")
         if not event.captured:
-            self.refuse_capture("a wait for an event from outside the graph")
+            self._refuse_capture("a wait for an event from outside the graph")
         elif not event.stream.is_capturing() or event.capture is not event.stream.capture():
             raise RuntimeError("this event belongs to a CUDA graph whose capture has ended")
         elif event.capture is not None:
@@ -123,7 +132,7 @@ cdef class Stream:
 
     def synchronize(self):
         """Block until all work queued so far has finished, whoever queued it."""
-        self.refuse_capture("synchronize()")
+        self._refuse_capture("synchronize()")
         self.record().synchronize()
 
     cdef bint is_capturing(self) except -1:
@@ -133,7 +142,7 @@ cdef class Stream:
         """Where our own graph collects operands, if one is capturing this stream."""
         return self.timeline.captures.get(self.handle)
 
-    cdef int refuse_capture(self, str what) except -1:
+    cpdef int _refuse_capture(self, str what) except -1:
         if self.is_capturing():
             raise RuntimeError(f"{what} cannot be captured in a CUDA graph")
         return 0

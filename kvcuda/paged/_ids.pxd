@@ -19,6 +19,7 @@ cdef class Ids:
 
 
 cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit)
+cdef int check_ids(View view, str name) except -1
 cdef int refuse_repeats(
-    vector[int32_t] ids, str name, int64_t null_block, int64_t per_block
+    const vector[int32_t]& ids, str name, int64_t null_block, int64_t per_block
 ) except -1

@@ -1,8 +1,8 @@
 """Slots and block ids. Those on the host are checked here, those on the device by the kernel."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
-from libcpp.algorithm cimport sort
 
 from ..core._args cimport MAX_INDEX
 from ..core._copy cimport to_device
@@ -34,28 +34,44 @@ cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit):
     cdef Ids result = Ids.__new__(Ids)
     found = adopt(ids, pool, stream, name)
     if not isinstance(found, View):
-        stream.refuse_capture(f"{name} is on the host, and host data")
+        stream._refuse_capture(f"{name} is on the host, and host data")
         read_ints(found, name, -1, limit - 1, result.host)
         result.pool, result.count = pool, result.host.size()
         return result
-    cdef View view = <View>found
+    check_ids(<View>found, name)
+    result.device = <View>found
+    result.count = result.device.extent[0]
+    return result
+
+
+cdef int check_ids(View view, str name) except -1:
     if view.element is not INT64 and view.element is not INT32:
         raise TypeError(f"{name} on the device is {view.element}, but must be int32 or int64")
     if view.rank != 1 or view.extent[0] > MAX_INDEX:
         raise ValueError(
             f"{name} has shape {view.get_shape()}, but must have one dimension, under 2**31"
         )
-    view.require_reachable(name)
-    result.device, result.count = view, view.extent[0]
-    return result
+    return view.require_reachable(name)
 
 
 cdef int refuse_repeats(
-    vector[int32_t] ids, str name, int64_t null_block, int64_t per_block
+    const vector[int32_t]& ids, str name, int64_t null_block, int64_t per_block
 ) except -1:
     """Two writes to one place would race, and could leave a mix of both."""
-    sort(ids.begin(), ids.end())
-    for i in range(1, ids.size()):
-        if ids[i] == ids[i - 1] >= 0 and ids[i] // per_block != null_block:
+    cdef vector[int32_t] seen  # A hash set: sorting would hold up the start of a large transfer.
+    cdef size_t i, at, size = 4
+    if ids.size() < 2:
+        return 0
+    while size < 4 * ids.size():
+        size *= 2
+    seen.resize(size, -1)
+    for i in range(ids.size()):
+        if ids[i] < 0:
+            continue
+        at = (<uint64_t>ids[i] * 0x9E3779B97F4A7C15ULL >> 32) & (size - 1)
+        while seen[at] != -1 and seen[at] != ids[i]:
+            at = (at + 1) & (size - 1)
+        if seen[at] == ids[i] and ids[i] // per_block != null_block:
             raise ValueError(f"{name} has {ids[i]} more than once")
+        seen[at] = ids[i]
     return 0

@@ -33,7 +33,7 @@ from ..core._memory cimport Pool
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
-from ._ids cimport Ids, read_ids, refuse_repeats
+from ._ids cimport Ids, check_ids, read_ids, refuse_repeats
 from ._planes cimport Planes, alignment_bits, require_compact_heads, stride_of
 
 from ..core._ndarray import zeros
@@ -129,8 +129,7 @@ cdef class CacheOps:
 
     cdef int find_kernels(self) except -1:
         kernels = self.pool.timeline.backend.kernels
-        width = 16 if self.copy_args.vector_bytes == 16 else "any"
-        self.copy_kernel = kernels[f"copy_blocks_{width}"]
+        self.copy_kernel = self._planes.kernel("copy_blocks")
         for operation, verb in (STORE, "store"), (GATHER, "gather"):
             self.any_kernel[operation] = fallback = kernels[f"{verb}_any"]
             for i, rows in enumerate(FORMAT_NAMES):
@@ -147,12 +146,20 @@ cdef class CacheOps:
         """
         cdef Layer target = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        cdef Ids ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
-        if ids.host.size() > 1:
+        if not self.is_ours(slots):
+            ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
             refuse_repeats(ids.host, "slots", self.row_args.null_block, self.block_size)
-        keys = as_input(k, self.pool, queue, "k", FLOAT32)
-        values = as_input(v, self.pool, queue, "v", FLOAT32)
-        self.launch_rows(STORE, target, keys, "k", values, "v", ids.on_device(queue), queue)
+            slots = ids.on_device(queue)
+        if not self.is_ours(k):
+            k = as_input(k, self.pool, queue, "k", FLOAT32)
+        if not self.is_ours(v):
+            v = as_input(v, self.pool, queue, "v", FLOAT32)
+        check_ids(<View>slots, "slots")
+        self.launch_rows(STORE, target, <View>k, "k", <View>v, "v", <View>slots, queue)
+
+    @cython.final
+    cdef inline bint is_ours(self, array) noexcept:
+        return type(array) is ndarray and (<View>array).pool is self.pool
 
     def gather(self, layer, slots, *, out=None, dtype=None, stream=None):
         """Queue a read of `slots`, and return K and V as `store` takes them.
@@ -186,12 +193,14 @@ cdef class CacheOps:
         )
         return out[0], out[1]
 
+    @cython.final
     cdef Layer layer(self, index):
         if self.layers is None:
             raise RuntimeError("this cache was never initialised")
         return <Layer>self.layers[read_int(index, "layer", 0, len(self.layers) - 1)]
 
-    cdef int row_format(self, DType element, str name) except -1:
+    @cython.final
+    cdef inline int row_format(self, DType element, str name) except -1:
         if element is self.element:
             return RAW
         if element.format == RAW or element.itemsize == 1:
@@ -201,7 +210,8 @@ cdef class CacheOps:
             )
         return element.format
 
-    cdef int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
+    @cython.final
+    cdef inline int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
         cdef bint has_heads = rows.rank == 3 and rows.extent[1] == self.heads
         cdef bint needs_none = rows.rank == 2 and self.is_mla and self.heads == 1
         if not (has_heads or needs_none) or rows.extent[rows.rank - 1] != width:
@@ -211,8 +221,11 @@ cdef class CacheOps:
             )
         if rows.extent[0] < tokens:
             raise ValueError(f"{name} has {rows.extent[0]} rows, but there are {tokens} slots")
-        return require_compact_heads(rows, name)
+        if rows.stride[rows.rank - 1] != rows.element.itemsize or rows.place != DEVICE:
+            require_compact_heads(rows, name)
+        return 0
 
+    @cython.final
     cdef int launch_rows(
         self, int operation, Layer layer, View k, str k_name, View v, str v_name, View slots,
         Stream stream,

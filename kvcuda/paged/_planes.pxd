@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uintptr_t
 
 from ..core._backend cimport Command
 from ..core._view cimport View
@@ -12,6 +12,7 @@ cdef class Planes:
     cdef uint32_t vector_bytes
     cdef int64_t page_vectors  # Of the largest plane.
 
+    cdef uintptr_t kernel(self, str operation) except 0
     cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept
 
 

@@ -7,7 +7,7 @@ import numpy as np
 cimport cython
 from libcpp.vector cimport vector
 
-from ..core._args cimport PAGE_UNROLL, Plane, make_divisor, widest_vector
+from ..core._args cimport PAGE_UNROLL, PageStrides, Plane, make_divisor, widest_vector
 
 from ..core._ndarray import asarray
 
@@ -24,15 +24,17 @@ cdef int require_compact_heads(View view, str name) except -1:
     return view.require_reachable(name)
 
 
-cdef Plane describe(View view, int64_t vector_bytes) noexcept:
+cdef Plane describe(View view, int64_t vector_bytes, int64_t host_offset_bytes) noexcept:
     """Walk a page in the order of memory, whatever the layout."""
     cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
     cdef int inner = 3 - outer
     cdef int64_t run_vectors = view.extent[3] * view.element.itemsize // vector_bytes
     cdef Plane plane
     plane.base, plane.page_stride_bytes = view.data, stride_of(view, 0)
-    plane.outer_stride_bytes = stride_of(view, outer)
-    plane.inner_stride_bytes = stride_of(view, inner)
+    plane.strides = PageStrides(stride_of(view, outer), stride_of(view, inner))
+    cdef int64_t head = run_vectors * vector_bytes, token = head * view.extent[2]
+    plane.host_offset_bytes = host_offset_bytes
+    plane.host_strides = PageStrides(token, head) if outer == 1 else PageStrides(head, token)
     plane.run_vectors, plane.inner = make_divisor(run_vectors), make_divisor(view.extent[inner])
     plane.page_vectors = run_vectors * view.extent[1] * view.extent[2]
     return plane
@@ -40,12 +42,12 @@ cdef Plane describe(View view, int64_t vector_bytes) noexcept:
 
 @cython.final
 cdef class Planes:
-    """Takes [P, N, H, D] views by their names, layer after layer, and refuses any not fit to write."""
+    """Takes [P, N, H, D] views by name, layer after layer, and refuses any not fit to write."""
 
     def __init__(self, dict named):
         cdef View view
         cdef vector[Plane] table
-        cdef int64_t bits = 0
+        cdef int64_t bits = 0, offset = 0
         starts = {}
         for name, view in named.items():
             view.require_writable(name)
@@ -59,10 +61,15 @@ cdef class Planes:
         self.views = tuple(named.values())
         self.vector_bytes = widest_vector(bits, 16)
         for view in self.views:
-            table.push_back(describe(view, self.vector_bytes))
+            table.push_back(describe(view, self.vector_bytes, offset))
+            offset += <int64_t>table.back().page_vectors * self.vector_bytes
             self.page_vectors = max(self.page_vectors, table.back().page_vectors)
         raw = np.frombuffer((<char*>table.data())[:table.size() * sizeof(Plane)], np.uint8)
         self.table = asarray(raw, device=self.views[0].device)
+
+    cdef uintptr_t kernel(self, str operation) except 0:
+        width = 16 if self.vector_bytes == 16 else "any"
+        return self.table.pool.timeline.backend.kernels[f"{operation}_{width}"]
 
     cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept:
         """Spread each block of the grid's first axis over planes, and over pieces of a page."""

@@ -256,7 +256,7 @@ cdef class BlockTable:
         if pad_tokens is not None:
             step.num_tokens = read_int(pad_tokens, "pad_tokens", 0, self.max_tokens)
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        queue.refuse_capture("commit()")
+        queue._refuse_capture("commit()")
         if self.committer == <unsigned long>PyThread_get_thread_ident():
             raise RuntimeError("a destructor called commit() during a commit of the same table")
         acquire(&self.committing)

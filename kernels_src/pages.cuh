@@ -1,0 +1,29 @@
+// Copying one page of a plane. The grid is blocks by planes by pieces of a page.
+#pragma once
+
+#include "platform.cuh"
+
+INLINE void copy_page(const Plane& plane, const char* from, PageStrides from_strides, char* to,
+                      PageStrides to_strides, int bytes) {
+  const uint32_t piece = blockDim.x * PAGE_UNROLL;
+#pragma unroll 1
+  for (uint32_t first = blockIdx.z * piece + threadIdx.x; first < plane.page_vectors;
+       first += gridDim.z * piece) {
+    char* targets[PAGE_UNROLL];
+    Vector vectors[PAGE_UNROLL];
+#pragma unroll
+    for (int i = 0; i < PAGE_UNROLL; ++i) {
+      const uint32_t vector = first + i * blockDim.x, run = vector / plane.run_vectors;
+      const auto offset = [&](PageStrides strides) {
+        return run / plane.inner * strides.outer_bytes + run % plane.inner * strides.inner_bytes +
+               static_cast<int64_t>(vector % plane.run_vectors) * bytes;
+      };
+      targets[i] = to + offset(to_strides);
+      vectors[i] = load(from + offset(from_strides), bytes, vector < plane.page_vectors);
+    }
+#pragma unroll
+    for (int i = 0; i < PAGE_UNROLL; ++i) {
+      save(targets[i], vectors[i], bytes, first + i * blockDim.x < plane.page_vectors);
+    }
+  }
+}

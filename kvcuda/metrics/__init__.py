@@ -1,0 +1,1 @@
+"""What each transfer took, and its export to CSV files and Prometheus."""

@@ -1,0 +1,48 @@
+"""Records as Prometheus metrics."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import Counter, Histogram, Metric
+from prometheus_client.registry import Collector
+
+from ._record import TransferRecord
+
+_SECONDS = [scale * 10.0**power for power in range(-4, 2) for scale in (1, 2.5, 5)]
+_GIGABITS = [1, 2.5, 5, 10, 25, 50, 100, 200, 300, 400, 800, 1600]
+
+
+class TransferCollector(Collector):
+    def __init__(self, rank: int, refresh: Callable[[], None]) -> None:
+        self._rank, self._refresh = rank, refresh
+        labels = ["rank", "direction", "peer"]
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"kvcuda_{name}", text, [*labels, "status"], registry=None)
+
+        def histogram(name: str, text: str, buckets: list[float]) -> Histogram:
+            return Histogram(
+                f"kvcuda_transfer_{name}", text, labels, buckets=buckets, registry=None
+            )
+
+        self._count = counter("transfers", "Transfers that have ended")
+        self._bytes = counter("transfer_bytes", "Their size")
+        self._delay = histogram("delay_seconds", "Time until a transfer started", _SECONDS)
+        self._duration = histogram("duration_seconds", "Time from its start to its end", _SECONDS)
+        self._bandwidth = histogram("bandwidth_gbps", "Its gigabits a second", _GIGABITS)
+
+    def observe(self, record: TransferRecord) -> None:
+        labels = self._rank, record.direction, record.peer
+        self._count.labels(*labels, record.status).inc()
+        self._bytes.labels(*labels, record.status).inc(record.nbytes)
+        for histogram, value, unit in (
+            (self._delay, record.delay_ms, 1e-3),
+            (self._duration, record.duration_ms, 1e-3),
+            (self._bandwidth, record.bandwidth_gbps, 1),
+        ):
+            if value is not None:
+                histogram.labels(*labels).observe(value * unit)
+
+    def collect(self) -> Iterator[Metric]:
+        self._refresh()
+        for metric in self._count, self._bytes, self._delay, self._duration, self._bandwidth:
+            yield from metric.collect()

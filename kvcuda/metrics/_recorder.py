@@ -1,0 +1,157 @@
+"""Collecting the records of finished transfers, off the caller's thread."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import tempfile
+import threading
+import time
+import warnings
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core._integers import read_int
+from . import _csv
+from ._record import Measured, TransferRecord
+
+if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
+
+    from ._prometheus import TransferCollector
+
+THREAD_NAME = "kvcuda-recorder"
+POLL_SECONDS = 0.1
+EXIT_SECONDS = 10.0  # How long exit waits for pending transfers.
+MAX_BACKLOG = 1 << 16  # Records that wait for a slow disk. Beyond it they are dropped.
+
+
+class Recorder:
+    """Takes the records of one rank's transfers to CSV files in `folder`, and to Prometheus.
+
+    A thread does that, and lives only while there are transfers to wait for.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, *, rank: int = 0) -> None:
+        self._rank = read_int(rank, "rank", 0, 2**31 - 1)
+        if folder == "":
+            raise ValueError("folder is empty; give None for no files")
+        self._folder = None if folder is None else _prepare(Path(folder).expanduser().absolute())
+        self._collector: TransferCollector | None = None
+        self._warned = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._waiting: deque[Measured | TransferRecord] = deque()
+        self._running = False
+        self._starting, self._flushing = threading.Lock(), threading.Lock()
+
+    def collector(self) -> Collector:
+        """A collector to register with `prometheus_client`. It counts from its first request on."""
+        if self._collector is None:
+            try:
+                from ._prometheus import TransferCollector
+            except ModuleNotFoundError as error:
+                raise ModuleNotFoundError(
+                    "collector() needs kvcuda's prometheus extra: pip install prometheus_client"
+                ) from error
+            self._collector = TransferCollector(self._rank, self.flush)
+        return self._collector
+
+    def flush(self) -> None:
+        """Export, now, the record of every transfer that has ended."""
+        self._export(hurry=True)
+
+    def _leave_parents_work(self) -> None:
+        if self._process != os.getpid():
+            self._reset()
+
+    def _watch(self, transfer: Measured | TransferRecord) -> None:
+        self._leave_parents_work()
+        if len(self._waiting) >= MAX_BACKLOG:
+            self._warn(f"over {MAX_BACKLOG:,} are waiting")
+            return
+        with self._starting:
+            self._waiting.append(transfer)
+            running, self._running = self._running, True
+        if not running:
+            try:
+                # Not a daemon, so that exit waits for it, in multiprocessing's children too.
+                threading.Thread(target=self._run, name=THREAD_NAME, daemon=False).start()
+            except RuntimeError:  # The main thread has returned, and Python starts no more.
+                self._run() if _is_exiting() else atexit.register(self._run)
+
+    def _run(self) -> None:
+        patience = EXIT_SECONDS
+        while True:
+            time.sleep(POLL_SECONDS)
+            if exiting := _is_exiting():
+                patience -= POLL_SECONDS
+            self._export(hurry=exiting, pending_too=patience <= 0)
+            with self._flushing, self._starting:
+                if not self._waiting:
+                    self._running = False
+                    return
+
+    def _export(self, hurry: bool, pending_too: bool = False) -> None:
+        self._leave_parents_work()
+        with self._flushing:
+            ended: dict[str, list[TransferRecord]] = {}
+            for _ in range(len(self._waiting)):
+                entry = self._waiting.popleft()
+                record = _read(entry, hurry, pending_too)
+                if record is None:
+                    self._waiting.append(entry)
+                    continue
+                ended.setdefault(record.direction, []).append(record)
+                if self._collector:
+                    self._collector.observe(record)
+            for direction, records in ended.items() if self._folder else ():
+                try:
+                    _csv.append(Path(f"{self._folder}/rank_{self._rank}_{direction}.csv"), records)
+                except OSError as error:
+                    self._warn(str(error))
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            message = f"kvcuda is dropping transfer records for {self._folder}: {cause}"
+            try:
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            except RuntimeWarning as warning:  # Even as an error, it must not cost a transfer.
+                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
+
+
+def _read(
+    entry: Measured | TransferRecord, hurry: bool, pending_too: bool
+) -> TransferRecord | None:
+    if isinstance(entry, TransferRecord):
+        return entry
+    if not hurry and entry._seems_pending():
+        return None
+    record = entry.record
+    return record if pending_too or record.status != "pending" else None
+
+
+def _is_exiting() -> bool:
+    """Whether only recorders keep the process alive."""
+    others = (thread for thread in threading.enumerate() if thread.name != THREAD_NAME)
+    return not any(thread.is_alive() and not thread.daemon for thread in others)
+
+
+def _prepare(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        message = f"cannot write transfer records to {folder}: {error.strerror}"
+        raise OSError(error.errno, message) from error
+    return folder
+
+
+def from_environment(rank: int) -> Recorder | None:
+    names = "KVCUDA_MEASURE_DIR", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"
+    folder = next(filter(None, map(os.environ.get, names)), None)
+    return None if folder is None else Recorder(folder, rank=rank)

@@ -1,0 +1,1 @@
+"""Moving blocks between a paged cache and host memory."""

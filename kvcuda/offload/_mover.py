@@ -1,0 +1,183 @@
+"""Offload and retrieve: checking a call, giving it its place in the order, and queueing it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
+
+from ..core._integers import read_int
+from ..metrics._record import TransferRecord
+from ..metrics._recorder import Recorder, from_environment
+from ..paged._cache import PagedCache
+from ._host_cache import HostCache
+from ._link import SLICE_BYTES, Ticket, link_of
+from ._pipeline import Blocks, Pipeline, Route
+from ._transfer import Transfer
+
+if TYPE_CHECKING:
+    from ..core._device import Priority
+    from ..core._integers import Integers
+    from ..core._stream import Event, StreamLike
+
+# Layers arrive in groups: a small one first, then sixteenths, or more where the link needs larger
+# pieces. Slices start small too, since a group is held up by the slices that follow it.
+LEAST_GROUP_BYTES = 64 << 10  # Of one block.
+FIRST_SLICE_BYTES = 8 << 20
+EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time.time()'s.
+
+
+class Mover:
+    """Moves blocks between a cache and a host cache of the same spec. Any thread may use it.
+
+    A slice is at most `staging_bytes`, or one layer of one block if that is more.
+    Records go to `recorder`, or else to the folder that KVCUDA_MEASURE_DIR names, under `rank`.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        host: HostCache,
+        *,
+        staging_bytes: int = SLICE_BYTES,
+        recorder: Recorder | None = None,
+        rank: int | None = None,
+    ) -> None:
+        for name, given, kind in ("cache", cache, PagedCache), ("host", host, HostCache):
+            if not isinstance(given, kind):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {type(given)}")
+        if host.spec != cache.spec:
+            raise ValueError(f"host is for {host.spec}, but cache is for {cache.spec}")
+        if host.device is not cache.device:
+            raise ValueError(f"host is for {host.device}, but cache is on {cache.device}")
+        if recorder is None:
+            recorder = from_environment(read_int(0 if rank is None else rank, "rank", 0, 2**31 - 1))
+        elif not isinstance(recorder, Recorder):
+            raise TypeError(f"recorder must be a Recorder, not {type(recorder)}")
+        elif rank is not None:
+            raise ValueError("a recorder has its own rank, so give Mover one or the other")
+        self._staging_bytes = read_int(staging_bytes, "staging_bytes", 1, 2**62)
+        self._cache, self._host, self._recorder = cache, host, recorder
+        self._link = link_of(cache.device)
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """The one that was given, or that the environment asked for."""
+        return self._recorder
+
+    def offload(
+        self,
+        blocks: Integers,
+        host_blocks: Integers,
+        *,
+        stream: StreamLike = None,
+        priority: Priority = "low",
+        request_id: str | int | None = None,
+        since: float | None = None,
+    ) -> Transfer:
+        """Queue a copy of `blocks[i]` to `host_blocks[i]`, to start after what `stream` has queued.
+
+        The stream does not wait for it. Make it wait before it writes to those blocks again.
+        """
+        return self._move(False, blocks, host_blocks, stream, priority, False, request_id, since)
+
+    def retrieve(
+        self,
+        host_blocks: Integers,
+        blocks: Integers,
+        *,
+        stream: StreamLike = None,
+        priority: Priority = "high",
+        layerwise: bool = False,
+        request_id: str | int | None = None,
+        since: float | None = None,
+    ) -> Transfer:
+        """Queue a copy of `host_blocks[i]` to `blocks[i]`, to start after what `stream` has queued.
+
+        Make a stream wait for it before it reads those blocks, or with `layerwise` for each layer.
+        """
+        return self._move(True, blocks, host_blocks, stream, priority, layerwise, request_id, since)
+
+    def _move(
+        self,
+        to_cache: bool,
+        blocks: Integers,
+        host_blocks: Integers,
+        stream: StreamLike,
+        priority: Priority,
+        layerwise: bool,
+        request_id: str | int | None,
+        since: float | None,
+    ) -> Transfer:
+        cache, host, link = self._cache, self._host, self._link
+        waited_ms = _milliseconds_since(since)
+        if not (request_id is None or isinstance(request_id, str | Integral)):
+            raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
+        lane = link.lane(to_cache, urgent=cache.device._read_priority(priority) < 0)
+        caller = cache.device._timeline.resolve(stream)
+        caller._refuse_capture("a transfer")
+        called = link.clock.record(timing=True)
+        called.done()  # The host device would otherwise leave it for later.
+        on_gpu = Blocks(blocks, "blocks", cache.num_blocks, to_cache, cache.null_block)
+        on_host = Blocks(host_blocks, "host_blocks", host.num_blocks, not to_cache)
+        if len(on_gpu) != len(on_host):
+            raise ValueError(f"blocks has {len(on_gpu)} ids, but host_blocks has {len(on_host)}")
+        direction = "retrieve" if to_cache else "offload"
+        record = TransferRecord(request_id, direction, "host", len(on_gpu) * cache.spec.block_bytes)
+        ends = (host, on_host), (cache, on_gpu)
+        slice_bytes = min(lane.slice_bytes, self._staging_bytes)
+        route = Route(cache, host, on_gpu, on_host, slice_bytes)
+        after, ticket = [caller.record()], Ticket()
+
+        with lane.lock:
+            lane.pipeline.reserve(route)
+            with link.lock:
+                if not host._chunks:
+                    raise ValueError("the host cache is closed")
+                earlier = link.book(lane, ticket, *(ends if to_cache else ends[::-1]))
+            try:
+                after += filter(None, map(Ticket.wait_until_queued, earlier))
+                start = lane.pipeline.begin(after)
+                layers = self._queue(lane.pipeline, route, layerwise)
+                ticket.end = layers[-1]
+            except BaseException:
+                if self._recorder:
+                    self._recorder._watch(replace(record, status="failed"))
+                # Part of it may be queued. Later transfers and the caller's stream come after that.
+                lane.pipeline.begin(after)
+                ticket.end = lane.pipeline.reach(route, timing=False)
+                caller.wait(ticket.end)
+                raise
+            finally:
+                ticket.queueing.release()
+        transfer = Transfer(record, waited_ms, called, start, layers)
+        if self._recorder:
+            self._recorder._watch(transfer)
+        return transfer
+
+    def _queue(self, pipeline: Pipeline, route: Route, layerwise: bool) -> list[Event]:
+        """Returns the event of each layer."""
+        spec = self._cache.spec
+        total, layer_bytes = spec.num_layers, spec.block_bytes // spec.num_layers
+        layers: list[Event] = []
+        while (first := len(layers)) < total:
+            size, most_bytes = total, self._staging_bytes
+            if layerwise:
+                size = max(total // 16, -(-LEAST_GROUP_BYTES // layer_bytes))
+                size = min(size if first else max(1, total // 32), total - first)
+                most_bytes = max(FIRST_SLICE_BYTES, first * layer_bytes * len(route) // 2)
+            pipeline.move(route, first, first + size, most_bytes)
+            layers += [pipeline.reach(route, timing=first + size == total)] * size
+        return layers
+
+
+def _milliseconds_since(since: float | None) -> float:
+    if since is None:
+        return 0.0
+    if not isinstance(since, Real):
+        raise TypeError(f"since must be a time in seconds, not {type(since)}")
+    now = time.time() if since > EPOCH_SECONDS else time.monotonic()
+    if not 0 <= since <= now:
+        raise ValueError(f"since is {since}, but must be a past time.monotonic() or time.time()")
+    return float(now - since) * 1e3
