@@ -7,12 +7,12 @@ import os
 import tempfile
 import threading
 import time
-import warnings
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core._integers import read_int
+from ..core._warn import WarnOnce
 from . import _csv
 from ._record import Measured, TransferRecord
 
@@ -39,7 +39,7 @@ class Recorder:
             raise ValueError("folder is empty; give None for no files")
         self._folder = None if folder is None else _prepare(Path(folder).expanduser().absolute())
         self._collector: TransferCollector | None = None
-        self._warned = False
+        self._warn_once = WarnOnce()
         self._reset()
 
     def _reset(self) -> None:
@@ -115,13 +115,7 @@ class Recorder:
                     self._warn(str(error))
 
     def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            message = f"kvcuda is dropping transfer records for {self._folder}: {cause}"
-            try:
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            except RuntimeWarning as warning:  # Even as an error, it must not cost a transfer.
-                warnings.showwarning(warning, RuntimeWarning, __file__, 0)
+        self._warn_once(f"kvcuda is dropping transfer records for {self._folder}: {cause}")
 
 
 def _read(
