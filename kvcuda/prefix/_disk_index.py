@@ -1,0 +1,270 @@
+"""The disk tier's index, a SQLite database. docs/disk-format.md explains its tables."""
+
+from __future__ import annotations
+
+import secrets
+import sqlite3
+import threading
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+APPLICATION_ID = int.from_bytes(b"KVCU")
+VERSION = 1
+READ_WAIT_SECONDS = 0.2  # A reader waits only while a writer commits.
+WRITE_WAIT_SECONDS = 10.0
+KEYS_PER_QUERY = 512
+
+SCHEMA = (
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
+    "CREATE TABLE state (nbytes INTEGER NOT NULL, clock INTEGER NOT NULL)",
+    """CREATE TABLE loose (
+        number INTEGER PRIMARY KEY, size INTEGER NOT NULL, reserved INTEGER NOT NULL)""",
+    """CREATE TABLE blocks (
+        number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER,
+        size INTEGER NOT NULL, crc INTEGER NOT NULL, used INTEGER NOT NULL,
+        children INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX by_parent ON blocks (parent)",
+    "CREATE INDEX leaves ON blocks (used) WHERE children = 0",
+    """CREATE TRIGGER reserved AFTER INSERT ON loose BEGIN
+        UPDATE state SET nbytes = nbytes + new.size;
+    END""",
+    """CREATE TRIGGER released AFTER DELETE ON loose BEGIN
+        UPDATE state SET nbytes = nbytes - old.size;
+    END""",
+    """CREATE TRIGGER published AFTER INSERT ON blocks BEGIN
+        UPDATE state SET nbytes = nbytes + new.size;
+        UPDATE blocks SET children = children + 1 WHERE number = new.parent;
+        DELETE FROM loose WHERE number = new.number;
+    END""",
+    """CREATE TRIGGER dropped AFTER DELETE ON blocks BEGIN
+        UPDATE state SET nbytes = nbytes - old.size;
+        UPDATE blocks SET children = children - 1, used = max(used, old.used)
+            WHERE number = old.parent;
+        INSERT INTO loose VALUES (old.number, old.size, 0);
+    END""",
+)
+
+
+class Entry(NamedTuple):
+    """A stored block. A key that is evicted and stored again gets another `number`."""
+
+    key: bytes
+    number: int
+    crc: int
+
+
+class UnknownFormat(ValueError):
+    """The index is another program's, or another version's."""
+
+
+class CorruptIndex(Exception):
+    """The index cannot be trusted. The next change starts a new one."""
+
+
+class Index:
+    """The database's connections, and its creation and replacement. Any thread may use it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._corrupt_inode: int | None = None
+        self._reader: sqlite3.Connection | None = None  # Kept, since lookups are many.
+        self._reader_inode: int | None = None
+        self._reader_lock = threading.Lock()
+
+    @contextmanager
+    def reading(self) -> Iterator[Tables]:
+        """A consistent view. Raises FileNotFoundError while there is no index."""
+        with self._reader_lock:
+            inode = self._path.stat().st_ino
+            if self._reader is None or inode != self._reader_inode:  # A process replaced it.
+                self._close_reader()
+                self._reader, self._reader_inode = self._connect(READ_WAIT_SECONDS), inode
+            with self._noting_corruption(inode), self._reader as db:
+                db.execute("BEGIN")
+                if self._check_format(db):
+                    raise FileNotFoundError(f"{self._path} is empty")
+                yield Tables(db)
+
+    @contextmanager
+    def changing(self) -> Iterator[Tables]:
+        """A transaction that excludes other changes, but not readers. Creates a missing index."""
+        inode = self._prepare_file()
+        with self._noting_corruption(inode), closing(self._connect(WRITE_WAIT_SECONDS)) as db:
+            with db:  # First of all, as another version's schema may look corrupt to this one.
+                db.execute("BEGIN")
+                self._check_format(db)
+            # Either would lock readers out for long. Surviving kill -9 takes no fsync.
+            db.execute("PRAGMA synchronous = OFF")
+            db.execute("PRAGMA cache_spill = OFF")
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                if is_new := self._check_format(db):
+                    for statement in SCHEMA:
+                        db.execute(statement)
+                    # At random, so that no number from a lost index names a file of this one.
+                    db.execute("INSERT INTO state VALUES (0, ?)", [secrets.randbits(62)])
+                yield Tables(db, is_new)
+
+    def close(self) -> None:
+        with self._reader_lock:
+            self._close_reader()
+
+    def _close_reader(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = None
+
+    def _connect(self, wait_seconds: float) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode=rw"  # SQLite would create it readable by all.
+        return sqlite3.connect(
+            uri, wait_seconds, isolation_level=None, check_same_thread=False, uri=True
+        )
+
+    def _prepare_file(self) -> int:
+        corrupt, self._corrupt_inode = self._corrupt_inode, None
+        with suppress(FileNotFoundError):
+            if self._path.stat().st_ino == corrupt:
+                self._path.unlink()
+        # Never open an existing one: closing it would drop the process's SQLite locks on it.
+        with suppress(FileExistsError):
+            self._path.touch(0o600, exist_ok=False)
+        return self._path.stat().st_ino
+
+    def _check_format(self, db: sqlite3.Connection) -> bool:
+        """Raises unless the database is ours or blank, and returns whether it is blank."""
+        application, version, changes = (
+            db.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("application_id", "user_version", "schema_version")
+        )
+        if application == version == changes == 0:
+            return True
+        if application != APPLICATION_ID:
+            raise UnknownFormat(f"{self._path} is another program's database; use another folder")
+        if version != VERSION:
+            raise UnknownFormat(
+                f"{self._path} has format version {version}, but this kvcuda reads version "
+                f"{VERSION}; upgrade kvcuda or use another folder"
+            )
+        return False
+
+    @contextmanager
+    def _noting_corruption(self, inode: int) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.ProgrammingError:
+            raise
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            # SQLite has no checksums, so damage also shows as a missing table, a broken
+            # constraint, or a message that is not text.
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+            if isinstance(error, sqlite3.OperationalError) and code != sqlite3.SQLITE_ERROR:
+                raise  # Locked, full, out of descriptors and the like.
+            self._corrupt_inode = inode
+            raise CorruptIndex(str(error)) from error
+
+
+class Tables:
+    """The queries of one transaction.
+
+    Every file has a row at all times: in `blocks` while it is whole and its parent is there, and
+    in `loose` while it is being written or awaits removal.
+    """
+
+    def __init__(self, db: sqlite3.Connection, is_new: bool = False) -> None:
+        self._db = db
+        self.is_new = is_new
+
+    def nbytes(self) -> int:
+        return self._state("nbytes")
+
+    def number(self, key: bytes) -> int | None:
+        row = self._db.execute("SELECT number FROM blocks WHERE key = ?", [key]).fetchone()
+        return None if row is None else int(row[0])
+
+    def depth(self, keys: Sequence[bytes], count: int) -> int:
+        if count == 0 or self.number(keys[0]) is None:
+            return 0
+        return bisect_left(keys, True, 1, count, key=lambda key: self.number(key) is None)
+
+    def find(self, keys: Sequence[bytes]) -> list[Entry]:
+        entries: list[Entry] = []
+        for start in range(0, len(keys), KEYS_PER_QUERY):
+            some = keys[start : start + KEYS_PER_QUERY]
+            query = (
+                f"SELECT key, number, crc FROM blocks WHERE key IN ({','.join('?' * len(some))})"
+            )
+            rows = {row[0]: row for row in self._db.execute(query, some)}
+            for key in some:
+                if key not in rows:
+                    return entries
+                entries.append(Entry._make(rows[key]))
+        return entries
+
+    def recount(self) -> None:
+        self._db.execute(
+            """UPDATE state SET nbytes =
+            (SELECT ifnull(sum(size), 0) FROM blocks) + (SELECT ifnull(sum(size), 0) FROM loose)"""
+        )
+
+    def touch(self, key: bytes) -> None:
+        """Marks a block as used. Its ancestors inherit that by the time they are leaves."""
+        self._db.execute("UPDATE blocks SET used = ? WHERE key = ?", [self._tick(1)[0], key])
+
+    def reserve(self, count: int, size: int) -> range:
+        numbers = self._tick(count)
+        self._db.executemany("INSERT INTO loose VALUES (?, ?, 1)", [(n, size) for n in numbers])
+        return numbers
+
+    def is_reserved(self, number: int) -> bool:
+        query = "SELECT 1 FROM loose WHERE number = ? AND reserved"
+        return self._db.execute(query, [number]).fetchone() is not None
+
+    def publish(self, parent_key: bytes | None, chain: Sequence[Entry], size: int) -> None:
+        parent = None if parent_key is None else self.number(parent_key)
+        used = self._tick(1)[0]
+        for key, number, crc in chain:
+            row = number, key, parent, size, crc, used
+            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, 0)", row)
+            parent = number
+
+    def evict(self, nbytes: int, spare: bytes | None) -> bool:
+        """Drops the least recently used leaves, up to `nbytes`. Returns whether there were any."""
+        query = """SELECT number, CAST(size AS INTEGER) FROM blocks
+            WHERE children = 0 AND key IS NOT ? ORDER BY used LIMIT 1"""
+        freed = 0
+        while freed < nbytes and (leaf := self._db.execute(query, [spare]).fetchone()):
+            if not self._db.execute("DELETE FROM blocks WHERE number = ?", leaf[:1]).rowcount:
+                raise sqlite3.DatabaseError("a leaf has no row")
+            freed += leaf[1]
+        return freed > 0
+
+    def drop(self, number: int) -> None:
+        """Drops a block and its descendants."""
+        query = """WITH RECURSIVE family (number) AS (
+                VALUES (?)
+                UNION SELECT blocks.number FROM blocks, family WHERE parent = family.number
+            ) SELECT number FROM family"""
+        family = self._db.execute(query, [number]).fetchall()
+        self._db.executemany("DELETE FROM blocks WHERE number = ?", reversed(family))
+
+    def loose(self, reserved_too: bool) -> list[int]:
+        query = "SELECT number FROM loose WHERE ? OR NOT reserved"
+        return [number for (number,) in self._db.execute(query, [reserved_too])]
+
+    def release(self, numbers: Iterable[int]) -> None:
+        self._db.executemany("DELETE FROM loose WHERE number = ?", zip(numbers))
+
+    def _state(self, column: str) -> int:
+        row = self._db.execute(f"SELECT {column} FROM state").fetchone()
+        if row is None or not isinstance(row[0], int):
+            raise sqlite3.DatabaseError(f"state.{column} is not a number")
+        return row[0]
+
+    def _tick(self, count: int) -> range:
+        clock = self._state("clock")
+        self._db.execute("UPDATE state SET clock = clock + ?", [count])
+        return range(clock, clock + count)

@@ -1,0 +1,664 @@
+import errno
+import hashlib
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import sqlite3
+import stat
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from fcntl import F_GETFL, fcntl
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvcuda.prefix import _disk_index
+from kvcuda.prefix._disk import BLOCKS_NAME, INDEX_NAME, Disk
+
+SIZE = 4096
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def chain(names):
+    """One key for each element of `names`."""
+    keys = [b""]
+    for name in names:
+        keys.append(hashlib.sha256(keys[-1] + str(name).encode()).digest())
+    return keys[1:]
+
+
+def buffer(size=SIZE, offset=0):
+    raw = np.full(size + 8192, 0xA5, np.uint8)
+    start = -raw.ctypes.data % 4096 + offset
+    return raw[start : start + size]
+
+
+def content(key, size=SIZE, offset=0):
+    block = buffer(size, offset)
+    block[:] = np.frombuffer(hashlib.shake_128(key).digest(size), np.uint8)
+    return block
+
+
+def put(disk, keys, first=0, size=SIZE):
+    return disk.write(keys, first, [content(key, size) for key in keys[first:]])
+
+
+def load(disk, keys, size=SIZE):
+    """How many leading blocks load. Each that does must be exact."""
+    entries = disk.find(keys)
+    for i, entry in enumerate(entries):
+        if not disk.read(entry, out := buffer(size)):
+            return i
+        assert out.tobytes() == content(keys[i], size).tobytes()
+    return len(entries)
+
+
+def path_of(folder, entry):
+    return folder / BLOCKS_NAME / f"{entry.number:016x}.kv"
+
+
+def on_disk(folder):
+    return sum(path.stat().st_size for path in (folder / BLOCKS_NAME).glob("*.kv"))
+
+
+def sql(folder, statement):
+    with closing(sqlite3.connect(folder / INDEX_NAME, isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
+
+
+@contextmanager
+def one_warning(match):
+    with pytest.warns(RuntimeWarning, match=match) as caught:
+        yield
+    assert len(caught) == 1
+
+
+@contextmanager
+def limited(which, limit):
+    before = resource.getrlimit(which)
+    resource.setrlimit(which, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(which, before)
+
+
+def before_call(patch, name, nth, action):
+    """Runs `action` with the arguments of the nth call of os.`name`, just before that call."""
+    real, calls = getattr(os, name), []
+
+    def wrapper(*args):
+        calls.append(None)
+        if len(calls) == nth:
+            action(*args)
+        return real(*args)
+
+    patch(os, name, wrapper)
+
+
+@pytest.fixture(autouse=True)
+def no_other_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        yield
+    assert [str(w.message) for w in caught if w.category is RuntimeWarning] == []
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "a store?#%41"
+
+
+@pytest.fixture
+def open_disk(folder):
+    disks = []
+
+    def open_disk(blocks=10, size=SIZE):
+        disks.append(Disk(folder, blocks * size, size))
+        return disks[-1]
+
+    yield open_disk
+    for disk in disks:
+        disk.close()
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(target, *args):
+        processes.append(SPAWN.Process(target=target, args=args))
+        processes[-1].start()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.join()
+
+
+@pytest.mark.parametrize(
+    ("size", "offset", "direct"),
+    [(2 << 20, 0, True), (SIZE, 2, False), (18432, 0, False), (1, 0, False)],
+)
+def test_round_trip(open_disk, folder, monkeypatch, size, offset, direct):
+    keys, opened, real = chain("abc"), [], os.open
+    disk = open_disk(size=size)
+    monkeypatch.setattr(os, "open", lambda *args: opened.append(args) or real(*args))
+    assert disk.write(keys, 0, [content(key, size, offset) for key in keys]) == 3
+    disk.close()
+    monkeypatch.undo()
+    assert any(args[1] & os.O_DIRECT for args in opened) == direct
+
+    disk = open_disk(size=size)
+    for key, entry in zip(keys, disk.find(keys), strict=True):
+        out = buffer(size, offset)
+        assert disk.read(entry, out)
+        assert out.tobytes() == path_of(folder, entry).read_bytes() == content(key, size).tobytes()
+        out[:] = 0xA5
+        assert (out.base == 0xA5).all()
+
+
+@pytest.mark.parametrize("refuser", ["open", "transfer"])
+def test_a_file_system_that_refuses_o_direct(open_disk, monkeypatch, refuser):
+    refusals = []
+
+    def refuse(name, flags_of):
+        real = getattr(os, name)
+
+        def wrapper(*args, **options):
+            if flags_of(*args) & os.O_DIRECT:
+                refusals.append(name)
+                raise OSError(errno.EINVAL, "Invalid argument")
+            return real(*args, **options)
+
+        monkeypatch.setattr(os, name, wrapper)
+
+    writer, reader = open_disk(), open_disk()
+    if refuser == "open":
+        refuse("open", lambda path, flags, *_: flags)
+    else:
+        for name in "preadv", "pwritev":
+            refuse(name, lambda fd, *_: fcntl(fd, F_GETFL))
+    assert put(writer, chain("abc")) == load(reader, chain("abc")) == 3
+    assert len(refusals) <= 2  # Each asks once.
+
+
+def test_short_reads_and_writes_are_continued(open_disk, monkeypatch):
+    for name in "preadv", "pwritev":
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda fd, v, at, real=real: real(fd, [v[0][:999]], at))
+    disk = open_disk(size=18432)
+    assert put(disk, chain("ab"), size=18432) == load(disk, chain("ab"), 18432) == 2
+
+
+def test_a_long_chain_is_found_from_anywhere(open_disk):
+    disk, keys = open_disk(2000, 8), chain(range(1200))
+    assert put(disk, keys[:1100], size=8) == 1100
+    assert [entry.key for entry in disk.find(keys[7:])] == keys[7:1100]
+    assert len(disk.find([*keys[:600], bytes(32), *keys[600:]])) == 600
+    assert [disk.depth(keys, count) for count in (0, 1, 1099, 1200)] == [0, 1, 1099, 1100]
+
+
+def test_a_block_of_the_wrong_size_is_refused(open_disk):
+    disk, keys = open_disk(), chain("ab")
+    put(disk, keys[:1])
+    with pytest.raises(ValueError, match="8192 bytes, not 4096"):
+        put(disk, keys, size=8192)
+    with pytest.raises(ValueError, match="8192 bytes, not 4096"):
+        load(disk, keys, 8192)
+    assert load(disk, keys) == 1
+
+
+def test_format_version_1_stays_readable(open_disk, folder):
+    shutil.copytree(Path(__file__).parent / "data" / "disk_v1", folder)
+    disk = open_disk(5, 64)
+    assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (3, 2, 256)
+    assert put(disk, chain("yz"), size=64) == 2
+    assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (2, 2, 320)
+
+
+def test_everything_is_private(open_disk, folder):
+    umask = os.umask(0)
+    try:
+        put(open_disk(), chain("ab"))
+    finally:
+        os.umask(umask)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]]
+    assert sorted(modes) == [0o600] * 3 + [0o700] * 2
+
+
+# Budget
+
+
+def test_a_budget_of_10_through_100_puts_and_a_restart(open_disk, folder, monkeypatch):
+    real, before_writes = os.pwritev, []
+    monkeypatch.setattr(os, "pwritev", lambda *a: before_writes.append(on_disk(folder)) or real(*a))
+    for i in range(100):
+        if i % 50 == 0:
+            disk = open_disk()
+        keys = chain([i] * (1 + i % 3))
+        assert put(disk, keys) == load(disk, keys) == len(keys)
+        assert disk.nbytes == on_disk(folder) <= 10 * SIZE
+    assert disk.nbytes == 10 * SIZE
+    assert max(before_writes) == 9 * SIZE
+
+
+def test_a_chain_over_the_budget_keeps_its_start(open_disk):
+    disk, keys = open_disk(), chain(range(15))
+    assert put(disk, keys[:8]) == 8
+    assert put(disk, keys, 8) == 2
+    assert put(disk, keys, 10) == 0
+    assert load(disk, keys) == 10
+
+
+def test_blocks_of_two_sizes_share_the_budget(open_disk, folder):
+    small, large = open_disk(8), open_disk(2, 4 * SIZE)
+    assert put(small, chain("abcdef")) == 6
+    assert put(large, chain("x"), size=4 * SIZE) == 1
+    assert (load(small, chain("abcdef")), load(large, chain("x"), 4 * SIZE)) == (4, 1)
+    assert small.nbytes == large.nbytes == on_disk(folder) == 8 * SIZE
+
+
+chains = st.text("ab", min_size=1, max_size=5).map(chain)
+operations = st.one_of(
+    st.tuples(st.just("write"), chains, st.just(0) | st.integers(0, 4)),
+    st.tuples(st.sampled_from(["use", "look", "damage", "reopen"]), chains, st.integers(1, 8)),
+)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.lists(operations, min_size=15, max_size=30))
+def test_against_a_model(operations):
+    stored, budget = {}, 6  # Each key's chain, least recently used first.
+
+    def depth(keys):
+        return sum(key in stored for key in keys)
+
+    def use(keys):
+        for i in reversed(range(len(keys))):  # Children before parents, so the first is a leaf.
+            stored.pop(keys[i], None)
+            stored[keys[i]] = keys[: i + 1]
+
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "kvcuda dropped a damaged block")
+        folder = Path(name)
+        disk = Disk(folder, budget * 8, 8)
+        for operation, keys, n in operations:
+            if operation == "write":
+                first = min(n, len(keys) - 1)
+                if depth(keys) >= first:
+                    use(keys[:budget])
+                assert put(disk, keys, first, 8) == max(depth(keys) - first, 0)
+            elif operation in ("use", "look"):
+                found = keys[: depth(keys[:n])]
+                assert disk.depth(keys, n, used=operation == "use") == len(found)
+                use(found if operation == "use" else [])
+            elif operation == "reopen":
+                disk.close()
+                budget, disk = n, Disk(folder, n * 8, 8)
+            elif entries := disk.find(keys[:n]):
+                path_of(folder, entries[-1]).write_bytes(bytes(8))
+                assert load(disk, keys, 8) == len(entries) - 1
+                stored = {key: path for key, path in stored.items() if entries[-1].key not in path}
+            while len(stored) > budget:
+                del stored[next(iter(stored))]
+            assert len(disk.find(list(stored))) == len(stored)
+            assert disk.nbytes == on_disk(folder) == 8 * len(stored)
+        assert all(load(disk, path, 8) == len(path) for path in stored.values())
+        disk.close()
+
+
+# Damage
+
+
+def flip(path, other):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+
+
+def swap(path, other):
+    ours, theirs = path.read_bytes(), other.read_bytes()
+    path.write_bytes(theirs)
+    other.write_bytes(ours)
+
+
+DAMAGE = {
+    "truncated": lambda path, other: os.truncate(path, 1000),
+    "emptied": lambda path, other: os.truncate(path, 0),
+    "flipped": flip,
+    "deleted": lambda path, other: path.unlink(),
+    "swapped": swap,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_the_third_of_4_blocks(open_disk, folder, damage):
+    disk, keys = open_disk(), chain("abcd")
+    with one_warning("damaged block"):
+        for _ in range(2):
+            assert put(disk, keys) == load(disk, keys) == 4
+            DAMAGE[damage](*(path_of(folder, entry) for entry in disk.find(keys[2:])))
+            assert load(disk, keys) == disk.depth(keys, 4) == 2
+            assert disk.find(keys[3:]) == []
+            assert disk.nbytes == on_disk(folder) == 2 * SIZE
+
+
+def test_the_checksum_is_tied_to_the_key(open_disk, folder):
+    disk = open_disk()
+    put(disk, chain("a"))
+    sql(folder, f"UPDATE blocks SET key = x'{chain('b')[0].hex()}'")
+    with one_warning("checksum"):
+        assert load(disk, chain("b")) == 0
+
+
+def test_16_threads_meet_damage_at_once(open_disk, folder):
+    disk, keys = open_disk(64), chain(range(64))
+    put(disk, keys)
+    entries = disk.find(keys)
+    for entry in entries[20:]:
+        flip(path_of(folder, entry), None)
+    with one_warning("damaged block"), ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda entry: disk.read(entry, buffer()), entries))
+    assert results == [True] * 20 + [False] * 44
+    assert disk.depth(keys, 64) * SIZE == disk.nbytes == on_disk(folder) == 20 * SIZE
+
+
+def test_an_evicted_entry_is_not_damage(open_disk):
+    disk, other = open_disk(1), open_disk(1)
+    put(disk, chain("a"))
+    [stale] = disk.find(chain("a"))
+    for name in "ba":
+        put(other, chain(name))
+        assert not disk.read(stale, buffer())
+    assert load(disk, chain("a")) == 1
+
+
+def overwrite(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\xff" * (path.stat().st_size - offset))
+
+
+INDEX_DAMAGE = {
+    "header": lambda path: overwrite(path, 0),
+    "pages": lambda path: (sql(path.parent, "VACUUM"), overwrite(path, 4096)),
+    "truncated": lambda path: os.truncate(path, 5000),
+    "emptied": lambda path: os.truncate(path, 0),
+    "deleted": lambda path: path.unlink(),
+    "no table": lambda path: sql(path.parent, "DROP TABLE blocks"),
+}
+
+
+@pytest.mark.parametrize("while_open", [False, True])
+@pytest.mark.parametrize("damage", INDEX_DAMAGE)
+def test_a_corrupt_index_starts_afresh(open_disk, folder, damage, while_open):
+    disk, bystander, keys = open_disk(), open_disk(), chain("abc")
+    assert put(disk, keys) == load(bystander, keys) == 3
+    foreign = [folder / "notes.txt", folder / f"{0:016x}.kv", folder / BLOCKS_NAME / "notes.kv"]
+    for path in foreign:
+        path.touch()
+    INDEX_DAMAGE[damage](folder / INDEX_NAME)
+    with one_warning("its index is (corrupt|lost)"):
+        disk = disk if while_open else open_disk()
+        assert disk.depth(keys, 3) == load(disk, keys) == 0
+        assert put(disk, chain("xy")) == 2
+    # SQLite keeps its cached pages while a file's count of changes is the same, so add one.
+    assert disk.depth(chain("xy"), 2, used=True) == load(bystander, chain("xy")) == 2
+    assert disk.nbytes == on_disk(folder) == 2 * SIZE
+    assert all(path.exists() for path in foreign)
+
+
+def test_opening_mends_a_wrong_total(open_disk, folder):
+    put(open_disk(), chain("ab"))
+    sql(folder, "UPDATE state SET nbytes = 1 << 40")
+    disk = open_disk()
+    assert (disk.nbytes, load(disk, chain("ab"))) == (2 * SIZE, 2)
+
+
+def test_the_folder_is_removed_while_open(open_disk, folder):
+    disk = open_disk()
+    assert put(disk, chain("ab")) == load(disk, chain("ab")) == 2
+    shutil.rmtree(folder)
+    assert load(disk, chain("ab")) == disk.nbytes == 0
+    assert put(disk, chain("ab")) == load(disk, chain("ab")) == 2
+
+
+# Errors
+
+
+def test_enospc_in_the_middle_of_a_block(open_disk, folder, monkeypatch):
+    def fill_up(fd, *_):
+        os.ftruncate(fd, 100)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    disk, keys = open_disk(), chain("abcd")
+    with one_warning("dropping writes.*No space"):
+        for nth in 3, 1:
+            before_call(monkeypatch.setattr, "pwritev", nth, fill_up)
+            assert put(disk, keys) == load(disk, keys) == 2
+            assert disk.nbytes == on_disk(folder) == 2 * SIZE
+    assert put(disk, keys) == load(disk, keys) == 4
+
+
+def test_the_index_cannot_be_written_after_the_blocks_were(open_disk, folder, monkeypatch):
+    disk, keys = open_disk(size=8), chain("abcd")
+    put(disk, keys[:2], size=8)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    lower = lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard))  # noqa: E731
+    before_call(monkeypatch.setattr, "pwritev", 1, lower)
+    with one_warning("dropping writes"), limited(resource.RLIMIT_FSIZE, soft):
+        stored = put(disk, keys, size=8)
+    assert stored == load(disk, keys, 8) == 2
+    assert put(disk, keys, size=8) == load(disk, keys, 8) == 4
+    assert disk.nbytes == on_disk(folder) == 32
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENOMEM])
+def test_a_passing_error_on_read_loses_nothing(open_disk, monkeypatch, code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    disk, keys = open_disk(), chain("abcd")
+    put(disk, keys)
+    before_call(monkeypatch.setattr, "open", 3, fail)
+    assert load(disk, keys) == 2
+    assert load(disk, keys) == 4
+
+
+def test_a_process_out_of_descriptors_loses_nothing(open_disk):
+    disk, keys = open_disk(), chain("abcd")
+    put(disk, keys[:3])
+    with one_warning("dropping writes"), limited(resource.RLIMIT_NOFILE, 0):
+        results = load(disk, keys), put(disk, keys, 3)
+    assert results == (0, 0)
+    assert load(disk, keys) == 3
+    assert put(disk, keys, 3) == 1
+
+
+def test_a_locked_index_delays_no_lookup_for_long(open_disk, folder, monkeypatch):
+    monkeypatch.setattr(_disk_index, "WRITE_WAIT_SECONDS", 0.01)
+    disk, keys = open_disk(), chain("ab")
+    put(disk, keys)
+    with closing(sqlite3.connect(folder / INDEX_NAME, isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        assert disk.depth(keys, 2) == 2
+        with one_warning("dropping writes.*locked"):
+            assert put(disk, chain("x")) == 0
+        db.execute("ROLLBACK")
+        db.execute("BEGIN EXCLUSIVE")
+        began = time.monotonic()
+        assert disk.depth(keys, 2) == 0
+        assert time.monotonic() - began < 2
+    assert put(disk, chain("x")) + load(disk, keys) == 3
+
+
+@pytest.mark.parametrize(
+    ("statements", "message"),
+    [
+        (["CREATE TABLE accounts (name)"], "another program's database"),
+        (["PRAGMA application_id = 7", "PRAGMA user_version = 1"], "another program's database"),
+        (
+            [f"PRAGMA application_id = {_disk_index.APPLICATION_ID}", "PRAGMA user_version = 2"],
+            "version 2, but this kvcuda reads version 1",
+        ),
+    ],
+)
+def test_an_unknown_database_is_left_untouched(open_disk, folder, statements, message):
+    folder.mkdir()
+    for statement in statements:
+        sql(folder, statement)
+    before = (folder / INDEX_NAME).read_bytes()
+    with pytest.raises(ValueError, match=message):
+        open_disk()
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {INDEX_NAME: before}
+
+
+def test_bad_arguments(folder):
+    with pytest.raises(ValueError, match="disk_bytes is 4095, but one block takes 4096"):
+        Disk(folder, SIZE - 1, SIZE)
+    with pytest.raises(ValueError, match="disk is empty"):
+        Disk("", SIZE, SIZE)
+    folder.touch()
+    with pytest.raises(OSError, match=r"cannot store blocks in .*a store.*Not a directory"):
+        Disk(folder, SIZE, SIZE)
+
+
+def test_an_unwritable_folder():
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Root may write anywhere.
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Disk(folder, SIZE, SIZE).close()
+            os.chmod(folder, 0o500)
+            with pytest.raises(PermissionError, match="cannot store blocks in"):
+                Disk(folder, SIZE, SIZE)
+    finally:
+        os.seteuid(user)
+
+
+# Other writers
+
+
+def test_another_writer_stores_the_same_keys_meanwhile(open_disk, folder, monkeypatch):
+    disk, other, keys = open_disk(), open_disk(), chain("abcd")
+    before_call(monkeypatch.setattr, "pwritev", 2, lambda *_: put(other, keys[:2]))
+    assert put(disk, keys) == load(disk, keys) == 4
+    assert disk.nbytes == on_disk(folder) == 4 * SIZE
+
+
+def test_another_writer_evicts_the_parent_meanwhile(open_disk, folder, monkeypatch):
+    disk, other, keys = open_disk(4), open_disk(4), chain("abc")
+    put(disk, keys[:1])
+    before_call(monkeypatch.setattr, "pwritev", 2, lambda *_: put(other, chain("wxyz")))
+    assert put(disk, keys, 1) == 0
+    assert (disk.find(keys[1:]), disk.find(keys[2:]), load(disk, chain("wxyz"))) == ([], [], 2)
+    assert disk.nbytes == on_disk(folder) == 2 * SIZE
+
+
+def test_a_writer_never_evicts_its_own_parent(open_disk, monkeypatch):
+    disk, other, keys = open_disk(4), open_disk(4), chain("abc")
+    put(disk, keys[:1])
+    before_call(monkeypatch.setattr, "pwritev", 1, lambda *_: put(disk, keys, 1))
+    assert put(other, chain("xy")) == 2
+    assert load(disk, keys) == 2
+
+
+def test_another_writer_replaces_the_index_meanwhile(open_disk, folder, monkeypatch):
+    def replace(*_):
+        (folder / INDEX_NAME).unlink()
+        with one_warning("index is lost"):
+            put(open_disk(), chain("x"))
+
+    disk = open_disk()
+    before_call(monkeypatch.setattr, "pwritev", 2, replace)
+    assert put(disk, chain("abc")) == 0
+    assert disk.nbytes == on_disk(folder) == load(disk, chain("x")) * SIZE == SIZE
+
+
+def write_and_stall(folder, call, stalled):
+    def stall(*_):
+        stalled.set()
+        time.sleep(60)
+
+    disk = Disk(folder, 10 * SIZE, SIZE)
+    before_call(setattr, call, 3, stall)
+    put(disk, chain("wxyz"))
+
+
+@pytest.mark.parametrize("survivor", ["reopens", "writes"])
+@pytest.mark.parametrize("call", ["pwritev", "unlink"])
+def test_a_killed_writer(open_disk, folder, start, call, survivor):
+    disk, keys, stalled = open_disk(), chain(range(10)), SPAWN.Event()
+    put(disk, keys)
+    child = start(write_and_stall, folder, call, stalled)
+    assert stalled.wait(60)
+    if call == "pwritev":  # While it lives, its files and their room are its own.
+        assert (open_disk().nbytes, on_disk(folder)) == (10 * SIZE, 8 * SIZE)
+    child.kill()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+    if survivor == "reopens":
+        disk = open_disk()
+        assert disk.nbytes == on_disk(folder) == 6 * SIZE
+    assert (load(disk, keys), load(disk, chain("wxyz"))) == (6, 0)
+    assert put(disk, chain("wxyz")) == load(disk, chain("wxyz")) == 4
+    assert disk.nbytes == on_disk(folder) == (load(disk, keys) + 4) * SIZE == 10 * SIZE
+
+
+def churn(folder, seed, rounds, barrier):
+    rng, hits = random.Random(seed), 0
+    barrier.wait(60)
+    with warnings.catch_warnings(record=True) as caught:
+        disk = Disk(folder, 20 * SIZE, SIZE)
+        for _ in range(rounds):
+            keys = chain(rng.choices("abc", k=rng.randint(1, 6)))
+            hits += load(disk, keys)
+            put(disk, keys, disk.depth(keys, len(keys), used=True))
+            assert disk.nbytes <= 20 * SIZE
+            assert not caught, caught[0]
+    assert hits > 0
+
+
+def assert_whole(disk, folder):
+    rows = sql(folder, "SELECT key, number, parent FROM blocks")
+    assert {parent for *_, parent in rows} <= {None, *(number for _, number, _ in rows)}
+    assert load(disk, [key for key, *_ in rows]) == len(rows)
+    assert disk.nbytes == on_disk(folder) == len(rows) * SIZE <= 20 * SIZE
+
+
+def test_two_processes_on_one_folder(open_disk, folder, start):
+    barrier = SPAWN.Barrier(2)
+    children = [start(churn, folder, seed, 200, barrier) for seed in range(2)]
+    for child in children:
+        child.join(120)
+    assert [child.exitcode for child in children] == [0, 0]
+    assert on_disk(folder) >= 10 * SIZE
+    assert_whole(open_disk(20), folder)
+
+
+@pytest.mark.parametrize("seconds", [0.002, 0.05, 0.2])
+def test_two_processes_killed_at_any_moment(open_disk, folder, start, seconds):
+    barrier = SPAWN.Barrier(3)
+    children = [start(churn, folder, seed, 10**9, barrier) for seed in range(2)]
+    barrier.wait(60)
+    for child in children:
+        time.sleep(seconds)
+        child.kill()
+        child.join()
+    assert [child.exitcode for child in children] == [-signal.SIGKILL] * 2
+    assert on_disk(folder) <= 20 * SIZE
+    disk = open_disk(20)
+    assert_whole(disk, folder)
+    assert put(disk, chain(range(20))) == 20
