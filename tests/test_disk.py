@@ -404,7 +404,8 @@ INDEX_DAMAGE = {
 @pytest.mark.parametrize("damage", INDEX_DAMAGE)
 def test_a_corrupt_index_starts_afresh(open_disk, folder, damage, while_open):
     disk, bystander, keys = open_disk(), open_disk(), chain("abc")
-    assert put(disk, keys) == load(bystander, keys) == 3
+    for _ in range(9):  # SQLite trusts its cache if the new index has the old count of changes.
+        assert put(disk, keys) == load(bystander, keys) == 3
     foreign = [folder / "notes.txt", folder / f"{0:016x}.kv", folder / BLOCKS_NAME / "notes.kv"]
     for path in foreign:
         path.touch()
@@ -413,8 +414,7 @@ def test_a_corrupt_index_starts_afresh(open_disk, folder, damage, while_open):
         disk = disk if while_open else open_disk()
         assert disk.depth(keys, 3) == load(disk, keys) == 0
         assert put(disk, chain("xy")) == 2
-    # SQLite keeps its cached pages while a file's count of changes is the same, so add one.
-    assert disk.depth(chain("xy"), 2, used=True) == load(bystander, chain("xy")) == 2
+    assert load(bystander, chain("xy")) == 2
     assert disk.nbytes == on_disk(folder) == 2 * SIZE
     assert all(path.exists() for path in foreign)
 
