@@ -261,6 +261,18 @@ def test_a_chain_over_the_budget_keeps_its_start(open_disk):
     assert load(disk, keys) == 10
 
 
+def test_using_a_block_uses_its_ancestors(open_disk, folder):
+    disk = open_disk(3)
+    put(disk, chain("ab"))
+    put(disk, chain("x"))
+    assert disk.depth(chain("ab"), 2, used=True) == 2
+    path_of(folder, disk.find(chain("ab"))[1]).unlink()
+    with one_warning("damaged block"):
+        assert load(disk, chain("ab")) == 1
+    assert put(disk, chain("yz")) == 2
+    assert (load(disk, chain("a")), load(disk, chain("x"))) == (1, 0)
+
+
 def test_blocks_of_two_sizes_share_the_budget(open_disk, folder):
     small, large = open_disk(8), open_disk(2, 4 * SIZE)
     assert put(small, chain("abcdef")) == 6
@@ -451,17 +463,18 @@ def test_enospc_in_the_middle_of_a_block(open_disk, folder, monkeypatch):
     assert put(disk, keys) == load(disk, keys) == 4
 
 
-def test_the_index_cannot_be_written_after_the_blocks_were(open_disk, folder, monkeypatch):
-    disk, keys = open_disk(size=8), chain("abcd")
-    put(disk, keys[:2], size=8)
+def test_neither_a_block_nor_the_index_can_be_written(open_disk, folder, monkeypatch):
+    disk, keys = open_disk(size=1000), chain("abcde")
+    put(disk, keys[:2], size=1000)
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     lower = lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (100, hard))  # noqa: E731
-    before_call(monkeypatch.setattr, "pwritev", 1, lower)
+    before_call(monkeypatch.setattr, "pwritev", 2, lower)
     with one_warning("dropping writes"), limited(resource.RLIMIT_FSIZE, soft):
-        stored = put(disk, keys, size=8)
-    assert stored == load(disk, keys, 8) == 2
-    assert put(disk, keys, size=8) == load(disk, keys, 8) == 4
-    assert disk.nbytes == on_disk(folder) == 32
+        stored = put(disk, keys, size=1000)
+    assert stored == load(disk, keys, 1000) == 2
+    assert on_disk(folder) == 3000  # The whole file awaits the next write; the partial one is gone.
+    assert put(disk, keys, size=1000) == load(disk, keys, 1000) == 5
+    assert disk.nbytes == on_disk(folder) == 5000
 
 
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.ENOMEM])

@@ -119,7 +119,6 @@ class Disk:
         self, keys: Sequence[bytes], first: int, end: int, until_published: ExitStack
     ) -> tuple[int, range]:
         """The chain's depth, and file numbers for as many of its next blocks as there is room."""
-        end_in_budget = min(end, self._budget_bytes // self._block_bytes)
         while True:
             with self._changing() as tables:
                 self._sweep(tables)
@@ -127,7 +126,7 @@ class Disk:
                 if depth < first:
                     return depth, range(0)
                 parent = keys[depth - 1] if depth else None
-                wanted = max(end_in_budget - depth, 0)
+                wanted = end - depth
                 free_bytes = self._budget_bytes - tables.nbytes()
                 if tables.evict(wanted * self._block_bytes - free_bytes, spare=parent):
                     continue  # Commit before their files go, or a kill would look like damage.
