@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import kvcuda as kv
+from kvcuda.core import _pinned
 from kvcuda.offload import _host_cache
 from kvcuda.testing import hold
 
@@ -344,7 +345,7 @@ def pinned(dev):
 
 
 def test_when_the_third_pin_fails_the_rest_are_unpinned(dev, monkeypatch, pinned):
-    real, calls = _host_cache.Pinning, iter(range(99))
+    real, calls = _pinned.Pinning, iter(range(99))
 
     def flaky(pool, array):
         if next(calls) == 2:
@@ -352,7 +353,7 @@ def test_when_the_third_pin_fails_the_rest_are_unpinned(dev, monkeypatch, pinned
         return real(pool, array)
 
     monkeypatch.setattr(_host_cache, "CHUNK_BYTES", SPEC.block_bytes)
-    monkeypatch.setattr(_host_cache, "Pinning", flaky)
+    monkeypatch.setattr(_pinned, "Pinning", flaky)
     with pytest.raises(MemoryError, match="no more"):
         kv.HostCache(SPEC, 5, device=dev)
     assert pinned() == 0

@@ -23,6 +23,14 @@ cdef class Backend:
         """May block until the whole device is idle."""
         raise NotImplementedError
 
+    cdef char* map_pages(self, size_t nbytes) except? NULL:
+        """Device memory in whole pages of 2 MiB, or NULL if there is too little."""
+        raise NotImplementedError
+
+    cdef int unmap_pages(self, char* address, size_t nbytes) except -1:
+        """Waits for nothing, so no queued work may use them."""
+        raise NotImplementedError
+
     cdef int pin(self, char* address, size_t nbytes) except -1:
         raise NotImplementedError
 

@@ -4,6 +4,7 @@ from ._view cimport View
 
 
 cdef int copy(View dst, View src, Stream stream) except -1
+cdef int copy_strided(View dst, View src, Stream stream) except -1
 cdef View to_device(View pinned, Stream stream)
 cdef View stage(array, Pool pool, Stream stream, str name)
 cdef int join(View view, bint reads) except -1

@@ -190,6 +190,54 @@ cdef class CudaBackend(Backend):
             status = cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(<uintptr_t>address)
         return self.leave(visit, status, "freeing memory")
 
+    cdef char* map_pages(self, size_t nbytes) except? NULL:
+        cdef cu.CUdeviceptr address = 0
+        visit = self.enter()
+        with nogil:
+            status = cu.cuMemAddressReserve(&address, nbytes, 0, 0, 0)
+            if status == cu.CUDA_SUCCESS:
+                status = self.back(address, nbytes)
+                if status != cu.CUDA_SUCCESS:
+                    cu.cuMemAddressFree(address, nbytes)
+        if status == cu.CUDA_ERROR_OUT_OF_MEMORY:
+            address = 0
+            status = cu.CUDA_SUCCESS
+        self.leave(visit, status, "mapping memory")
+        return <char*>address
+
+    cdef cu.CUresult back(
+        self, cu.CUdeviceptr address, size_t nbytes
+    ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
+        """Put memory behind reserved addresses."""
+        cdef cu.CUmemAllocationProp properties
+        cdef cu.CUmemAccessDesc access
+        cdef cu.CUmemGenericAllocationHandle memory = 0
+        memset(&properties, 0, sizeof(properties))
+        properties.type = cu.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.device
+        access.location = properties.location
+        access.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        status = cu.cuMemCreate(&memory, nbytes, &properties, 0)
+        if status != cu.CUDA_SUCCESS:
+            return status
+        status = cu.cuMemMap(address, nbytes, 0, memory, 0)
+        if status == cu.CUDA_SUCCESS:
+            status = cu.cuMemSetAccess(address, nbytes, &access, 1)
+            if status != cu.CUDA_SUCCESS:
+                cu.cuMemUnmap(address, nbytes)
+        cu.cuMemRelease(memory)  # It lasts as long as its mapping.
+        return status
+
+    cdef int unmap_pages(self, char* address, size_t nbytes) except -1:
+        if is_forked():
+            return 0
+        visit = self.enter()
+        with nogil:
+            cu.cuMemUnmap(<uintptr_t>address, nbytes)
+            cu.cuMemAddressFree(<uintptr_t>address, nbytes)
+        return self.leave(visit, cu.CUDA_SUCCESS, "")
+
     cdef int pin(self, char* address, size_t nbytes) except -1:
         visit = self.enter()
         with nogil:

@@ -6,7 +6,6 @@ that lacks a wait reads stale data here every time, where a GPU would hide it on
 Work runs on the waiting thread, under the GIL, which is also this module's only lock.
 """
 
-import os
 import time
 from collections import deque
 from itertools import count
@@ -17,6 +16,7 @@ from libc.stdlib cimport free
 from libc.string cimport memmove, memset
 from libcpp.map cimport map
 from libcpp.string cimport string
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
@@ -35,6 +35,8 @@ from ._backend cimport (
     Command,
     Rows,
 )
+
+from ._pinned import available_bytes
 
 
 cdef extern from "host_kernels.h":
@@ -160,10 +162,20 @@ cdef class HostBackend(Backend):
         return <char*>address
 
     cdef object free_bytes(self):
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return available_bytes()
 
     cdef int deallocate(self, char* address, bint on_host) except -1:
         free(address)
+        return 0
+
+    cdef char* map_pages(self, size_t nbytes) except? NULL:
+        address = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if address == MAP_FAILED:
+            return NULL
+        return <char*>address
+
+    cdef int unmap_pages(self, char* address, size_t nbytes) except -1:
+        munmap(address, nbytes)
         return 0
 
     cdef int pin(self, char* address, size_t nbytes) except -1:

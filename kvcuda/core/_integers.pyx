@@ -56,6 +56,13 @@ cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t
     return 0
 
 
+def pack_ints(values, str name, int32_t least, int32_t most):
+    """The bytes of those integers as int32, which is little-endian wherever CUDA runs."""
+    cdef vector[int32_t] out
+    read_ints(values, name, least, most, out)
+    return (<char*>out.data())[:out.size() * sizeof(int32_t)]
+
+
 cdef bint read_array(
     cnp.ndarray values, int32_t least, int32_t most, vector[int32_t]& out
 ) except -1:

@@ -26,6 +26,14 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
+cdef class Pages:
+    cdef Pool pool
+    cdef char* address
+    cdef int64_t nbytes
+
+
+@cython.final
+@cython.no_gc
 cdef class Pinning:
     cdef Pool pool
     cdef char* address
@@ -40,10 +48,13 @@ cdef class Pool:
     cdef readonly int64_t spare_bytes
     cdef list dropped_pins  # Addresses, sizes and buffers that are waiting to be unpinned.
     cdef readonly int64_t pinned_bytes  # Of all Pinnings, those too.
+    cdef readonly int64_t paged_bytes  # Of all Pages.
     cdef readonly int64_t num_driver_allocations
 
     cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim)
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept
+    cdef int refuse_shortage(self, int64_t nbytes) except -1
     cpdef int unpin_dropped(self) except -1
+    cpdef int unpin_if_idle(self) except -1
     cpdef int trim(self) except -1
     cpdef int trim_excess(self) except -1

@@ -14,6 +14,8 @@ cdef int64_t IDLE_SPARE_BYTES = 256 << 20
 cdef int64_t MAX_SPARE_BYTES = <int64_t>4 << 30
 cdef int64_t SMALL_BYTES = 64 << 10  # A block counts as no less, which bounds their number too.
 
+PAGE_BYTES = 2 << 20  # Pages come in multiples of this.
+
 
 cdef int64_t size_class(int64_t nbytes) noexcept:
     """Round up, by at most a quarter or 2 MiB, so that similar requests share blocks."""
@@ -32,6 +34,30 @@ cdef class Allocation:
         if self.address:
             self.pool.spare[key].push_back(Block(self.address, self.on_host))
             self.pool.spare_bytes += max(self.nbytes, SMALL_BYTES)
+
+
+@cython.final
+@cython.no_gc
+cdef class Pages:
+    """Device memory that goes back to the driver as soon as it is dropped, without a wait.
+
+    So its holder must know when other libraries' work on it has ended, as a lease does.
+    """
+
+    def __cinit__(self, Pool pool not None, int64_t nbytes):
+        self.pool, self.nbytes = pool, nbytes
+        self.address = pool.timeline.backend.map_pages(nbytes)
+        if not self.address:
+            pool.trim()
+            self.address = pool.timeline.backend.map_pages(nbytes)
+        if not self.address:
+            pool.refuse_shortage(nbytes)
+        pool.paged_bytes += nbytes
+
+    def __dealloc__(self):
+        if self.address:
+            self.pool.paged_bytes -= self.nbytes
+            self.pool.timeline.backend.unmap_pages(self.address, self.nbytes)
 
 
 @cython.final
@@ -80,15 +106,25 @@ cdef class Pool:
         if not allocation.address:
             self.trim()
             allocation.address = backend.allocate(nbytes, on_host)
-        if allocation.address:
-            return allocation
-        device = self.timeline.device
-        if on_host:
+        if not allocation.address and on_host:
+            device = self.timeline.device
             raise MemoryError(f"cannot pin {nbytes:,} bytes of host memory for {device}")
+        if not allocation.address:
+            self.refuse_shortage(nbytes)
+        return allocation
+
+    cdef int refuse_shortage(self, int64_t nbytes) except -1:
         raise MemoryError(
-            f"{device} is out of memory: {nbytes:,} bytes are needed, and "
-            f"{backend.free_bytes():,} are free"
+            f"{self.timeline.device} is out of memory: {nbytes:,} bytes are needed, and "
+            f"{self.timeline.backend.free_bytes():,} are free"
         )
+
+    def require_room(self, int64_t nbytes):
+        """Raise unless the device has that much free, so that a large request fails quickly."""
+        if nbytes > self.timeline.backend.free_bytes():
+            self.trim()
+            if nbytes > self.timeline.backend.free_bytes():
+                self.refuse_shortage(nbytes)
 
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept:
         cdef vector[Block]* blocks = &self.spare[nbytes * 2 + on_host]
@@ -122,6 +158,7 @@ cdef class Pool:
     cpdef int trim_excess(self) except -1:
         if self.spare_bytes > (MAX_SPARE_BYTES if self.timeline.busy else IDLE_SPARE_BYTES):
             self.trim()
-        if self.dropped_pins and not self.timeline.busy:
-            self.unpin_dropped()
-        return 0
+        return self.unpin_if_idle()
+
+    cpdef int unpin_if_idle(self) except -1:
+        return self.unpin_dropped() if self.dropped_pins and not self.timeline.busy else 0

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
-import os
-import re
-import threading
-from itertools import takewhile
-from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
-from ..core._memory import Pinning
+from ..core._pinned import pin_fresh, require_host_room
 from ..paged._spec import MAX_INDEX, CacheSpec
 from ._link import link_of
 
 CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
-THREADS = 16
 
 
 class HostCache:
@@ -36,43 +29,16 @@ class HostCache:
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
         self._chunk_blocks = max(1, CHUNK_BYTES // spec.block_bytes)
         self._device._pool.unpin_dropped()
-        needed, available = self._num_blocks * spec.block_bytes, _available_bytes()
-        if needed > available:
-            raise MemoryError(
-                f"{self._num_blocks:,} blocks need {needed:,} bytes of host memory, and "
-                f"{available:,} are available"
-            )
-        self._chunks: tuple[Pinning, ...] = self._pin_all()
-
-    def _pin_all(self) -> tuple[Pinning, ...]:
-        pool, cpus = self._device._pool, _cpus_near(self._device)
-        chunks: dict[int, Pinning] = {}
-
-        errors: list[Exception] = []
         firsts = range(0, self._num_blocks, self._chunk_blocks)
-        unclaimed = iter(firsts)
+        counts = (min(self._chunk_blocks, self._num_blocks - first) for first in firsts)
+        require_host_room(self._num_blocks * spec.block_bytes, f"{self._num_blocks:,} blocks")
+        self._chunks = tuple(pin_fresh(self._device, [n * spec.block_bytes for n in counts]))
 
-        def pin() -> None:
-            try:
-                if cpus:  # A page lands on the NUMA node of the thread that first touches it.
-                    os.sched_setaffinity(0, cpus)
-                for first in takewhile(lambda _: not errors, unclaimed):
-                    count = min(self._chunk_blocks, self._num_blocks - first)
-                    chunks[first] = Pinning(pool, _fresh_memory(count * self._spec.block_bytes))
-            except Exception as error:
-                errors.append(error)
-
-        count = min(THREADS, len(firsts), len(cpus or os.sched_getaffinity(0)))
-        threads = [threading.Thread(target=pin) for _ in range(count)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        if errors:
-            chunks.clear()
-            pool.unpin_dropped()
-            raise errors[0]
-        return tuple(chunks.pop(first) for first in firsts)
+    def _block(self, block: int) -> NDArray[np.uint8]:
+        """A view of a block's bytes. It waits for nothing."""
+        chunk, index = divmod(block, self._chunk_blocks)
+        nbytes = self._spec.block_bytes
+        return self._chunks[chunk].array[index * nbytes : (index + 1) * nbytes]
 
     def close(self) -> None:
         """Wait for this pool's transfers, and give back its memory, which waits for the GPU."""
@@ -107,32 +73,3 @@ class HostCache:
     def nbytes(self) -> int:
         """The pinned memory that it holds: none once it is closed."""
         return sum(chunk.array.nbytes for chunk in self._chunks)
-
-
-def _fresh_memory(nbytes: int) -> np.typing.NDArray[np.uint8]:
-    """Faulting in huge pages from several threads is much quicker than the driver's allocator."""
-    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may have none.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(mapping, np.uint8)
-    array[:: mmap.PAGESIZE] = 0
-    return array
-
-
-def _available_bytes() -> int:
-    """Linux would grant more, and then kill the process for touching it."""
-    (kib,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-    limits = [int(kib) * 1024]
-    with contextlib.suppress(OSError, ValueError):  # A container's limit, if there is one.
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
-
-
-def _cpus_near(device: Device) -> set[int]:
-    """The processors on the GPU's NUMA node that we may use, if any are known."""
-    try:
-        mask = Path(f"/sys/bus/pci/devices/{device._backend.bus_id}/local_cpus").read_text()
-    except OSError:
-        return set()
-    bits = int(mask.replace(",", ""), 16)
-    return {cpu for cpu in os.sched_getaffinity(0) if bits >> cpu & 1}

@@ -1,0 +1,87 @@
+"""Pinning large amounts of host memory quickly, near the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+import threading
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._memory import Pinning
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+THREADS = 16
+
+
+def pin_fresh(device: Device, sizes: list[int]) -> list[Pinning]:
+    """Zeroed chunks of these sizes: all of them, or an error and none."""
+    pool, cpus = device._pool, _cpus_near(device)
+    chunks: dict[int, Pinning] = {}
+    errors: list[Exception] = []
+    unclaimed = enumerate(sizes)
+
+    def pin() -> None:
+        try:
+            if cpus:  # A page lands on the NUMA node of the thread that first touches it.
+                os.sched_setaffinity(0, cpus)
+            for index, nbytes in takewhile(lambda _: not errors, unclaimed):
+                chunks[index] = Pinning(pool, _fresh_memory(nbytes))
+        except Exception as error:
+            errors.append(error)
+
+    count = min(THREADS, len(sizes), len(cpus or os.sched_getaffinity(0)))
+    threads = [threading.Thread(target=pin) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        chunks.clear()
+        pool.unpin_dropped()
+        raise errors[0]
+    return [chunks.pop(index) for index in range(len(sizes))]
+
+
+def require_host_room(nbytes: int, what: str) -> None:
+    """Linux would grant more than there is, and then kill the process for touching it."""
+    if nbytes > (available := available_bytes()):
+        raise MemoryError(
+            f"{what} need {nbytes:,} bytes of host memory, and {available:,} are available"
+        )
+
+
+def available_bytes() -> int:
+    (kib,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    limits = [int(kib) * 1024]
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, if there is one.
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def _fresh_memory(nbytes: int) -> NDArray[np.uint8]:
+    """Faulting in huge pages from several threads is much quicker than the driver's allocator."""
+    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may have none.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(mapping, np.uint8)
+    array[:: mmap.PAGESIZE] = 0
+    return array
+
+
+def _cpus_near(device: Device) -> set[int]:
+    """The processors on the GPU's NUMA node that we may use, if any are known."""
+    try:
+        mask = Path(f"/sys/bus/pci/devices/{device._backend.bus_id}/local_cpus").read_text()
+    except OSError:
+        return set()
+    bits = int(mask.replace(",", ""), 16)
+    return {cpu for cpu in os.sched_getaffinity(0) if bits >> cpu & 1}
