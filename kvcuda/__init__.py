@@ -13,19 +13,33 @@ from .offload._transfer import Transfer
 from .paged._cache import PagedCache
 from .paged._spec import CacheSpec
 from .paged._table import BlockTable, Step
+from .prefix._cache import PrefixCache, PrefixStats
+from .prefix._sequence import Sequence
+from .slots._cache import SlotCache, SlotStats
+from .slots._lease import Lease
+from .slots._ledger import CacheFullError
+from .slots._safetensors import SafetensorsSource
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BlockTable",
+    "CacheFullError",
     "CacheSpec",
     "Device",
     "Event",
     "Graph",
     "HostCache",
+    "Lease",
     "Mover",
     "PagedCache",
+    "PrefixCache",
+    "PrefixStats",
     "Recorder",
+    "SafetensorsSource",
+    "Sequence",
+    "SlotCache",
+    "SlotStats",
     "Step",
     "Stream",
     "Transfer",

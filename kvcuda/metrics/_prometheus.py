@@ -29,6 +29,16 @@ class TransferCollector(Collector):
         self._delay = histogram("delay_seconds", "Time until a transfer started", _SECONDS)
         self._duration = histogram("duration_seconds", "Time from its start to its end", _SECONDS)
         self._bandwidth = histogram("bandwidth_gbps", "Its gigabits a second", _GIGABITS)
+        self._tokens = Counter(
+            "kvcuda_prefix_tokens",
+            "Prompt tokens, by the tier that had their KV",
+            ["rank", "tier"],
+            registry=None,
+        )
+
+    def count_tokens(self, by_tier: dict[str, int]) -> None:
+        for tier, count in by_tier.items():
+            self._tokens.labels(self._rank, tier).inc(count)
 
     def observe(self, record: TransferRecord) -> None:
         labels = self._rank, record.direction, record.peer
@@ -46,3 +56,4 @@ class TransferCollector(Collector):
         self._refresh()
         for metric in self._count, self._bytes, self._delay, self._duration, self._bandwidth:
             yield from metric.collect()
+        yield from self._tokens.collect()

@@ -64,6 +64,10 @@ class Recorder:
         """Export, now, the record of every transfer that has ended."""
         self._export(hurry=True)
 
+    def _count_tokens(self, by_tier: dict[str, int]) -> None:
+        if self._collector:
+            self._collector.count_tokens(by_tier)
+
     def _leave_parents_work(self) -> None:
         if self._process != os.getpid():
             self._reset()
@@ -145,7 +149,15 @@ def _prepare(folder: Path) -> Path:
     return folder
 
 
-def from_environment(rank: int) -> Recorder | None:
+def choose_recorder(recorder: Recorder | None, rank: int | None) -> Recorder | None:
+    """The one that was given, or else one for the folder that the environment names."""
+    if recorder is not None:
+        if not isinstance(recorder, Recorder):
+            raise TypeError(f"recorder must be a Recorder, not {type(recorder)}")
+        if rank is not None:
+            raise ValueError("a recorder has its own rank, so give one or the other")
+        return recorder
+    rank = read_int(0 if rank is None else rank, "rank", 0, 2**31 - 1)
     names = "KVCUDA_MEASURE_DIR", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"
     folder = next(filter(None, map(os.environ.get, names)), None)
     return None if folder is None else Recorder(folder, rank=rank)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..core._integers import read_int
 from ..metrics._record import TransferRecord
-from ..metrics._recorder import Recorder, from_environment
+from ..metrics._recorder import Recorder, choose_recorder
 from ..paged._cache import PagedCache
 from ._host_cache import HostCache
 from ._link import SLICE_BYTES, Ticket, link_of
@@ -51,14 +51,8 @@ class Mover:
             raise ValueError(f"host is for {host.spec}, but cache is for {cache.spec}")
         if host.device is not cache.device:
             raise ValueError(f"host is for {host.device}, but cache is on {cache.device}")
-        if recorder is None:
-            recorder = from_environment(read_int(0 if rank is None else rank, "rank", 0, 2**31 - 1))
-        elif not isinstance(recorder, Recorder):
-            raise TypeError(f"recorder must be a Recorder, not {type(recorder)}")
-        elif rank is not None:
-            raise ValueError("a recorder has its own rank, so give Mover one or the other")
         self._staging_bytes = read_int(staging_bytes, "staging_bytes", 1, 2**62)
-        self._cache, self._host, self._recorder = cache, host, recorder
+        self._cache, self._host, self._recorder = cache, host, choose_recorder(recorder, rank)
         self._link = link_of(cache.device)
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
@@ -162,6 +163,7 @@ class PagedCache(CacheOps):
                 raise ValueError(f"{name}[{i}] has shape {layer.shape}, but must have {shape}")
 
     def _read_scales(self, k_scale: Any, v_scale: Any, stream: StreamLike) -> list[ndarray]:
+        self._fixed_scales: dict[str, NDArray[np.float32] | None] = {}  # None if it can change.
         if self._spec.latent_dim:
             if not _is_one(v_scale):
                 raise ValueError("an MLA cache has one row, so it takes k_scale but no v_scale")
@@ -177,7 +179,8 @@ class PagedCache(CacheOps):
         if spec.dtype.itemsize != 1 and not _is_one(scale):
             raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
         found = device_of(scale, name)
-        if found is not self._device and (found is None or found.ordinal is None):
+        is_fixed = found is not self._device and (found is None or found.ordinal is None)
+        if is_fixed:
             try:
                 with np.errstate(over="ignore"):
                     scale = np.asarray(scale, np.float32)
@@ -196,6 +199,7 @@ class PagedCache(CacheOps):
                 f"{name} has shape {array.shape}, but must be a number, or have shape ({layers},) "
                 f"by layer or ({layers}, {heads}) by layer and head"
             )
+        self._fixed_scales[name] = scale.reshape(shape[:2]).copy() if is_fixed else None
         return array.reshape(shape[:2])
 
     def _adopt(self, parts: list[list[ndarray]], scales: list[ndarray]) -> None:

@@ -1,0 +1,123 @@
+"""Reading from the disk: onto the device for `open`, and onto the host for `prefetch`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import takewhile
+
+from ..core._stream import Stream
+from ..offload._transfer import POLL_SECONDS
+from ..slots._ledger import Claim
+from ._disk import Disk, Entry
+from ._tiers import HostBlocks, Tiers
+
+THREADS = 16
+MAX_PREFETCHES = 64
+
+Reads = list[Future[bool]]
+
+
+class Reader:
+    def __init__(self, tiers: Tiers, disk: Disk) -> None:
+        self._tiers, self._disk = tiers, disk
+        self._scratch = tiers.new_scratch()
+        self._threads = ThreadPoolExecutor(THREADS, "kvcuda-read")
+        self._prefetcher = ThreadPoolExecutor(1, "kvcuda-prefetch")
+        self._prefetches = threading.Semaphore(MAX_PREFETCHES)
+
+    def fetch(
+        self, keys: list[bytes], blocks: list[int], depth: int, end: int, stream: Stream
+    ) -> int:
+        """Fill a sequence's blocks from `depth` on for `stream`, and return how far that got."""
+        tiers, scratch = self._tiers, self._scratch
+        entries = deque(self._disk.find(keys[depth:end]))
+        batches: deque[tuple[Claim, Reads]] = deque()
+        try:
+            while entries or batches:
+                if entries and (claim := self._take(min(len(entries), tiers.batch))):
+                    batch = [entries.popleft() for _ in range(len(claim))]
+                    batches.append((claim, self._read(batch, scratch, claim)))
+                    continue
+                if not batches:  # Copies, or other threads, have all the scratch.
+                    time.sleep(POLL_SECONDS)
+                    continue
+                claim, reads = batches[0]
+                if count := _count_good(reads):
+                    with tiers.lock:
+                        source = scratch.ledger.claim(claim.slots(0, count))
+                        target = tiers.device.claim(blocks[depth : depth + count])
+                        event = scratch.retrieve(source, target, keys, depth)
+                    stream.wait(event)
+                    depth += count
+                if count < len(reads):
+                    break
+                batches.popleft()[0].release()
+        finally:
+            for claim, reads in batches:
+                wait([read for read in reads if not read.cancel()])
+                claim.release()
+        return depth
+
+    def prefetch(self, keys: list[bytes], end: int, then: Callable[[], int]) -> Future[int] | None:
+        """The future of `then`, which follows the reads. None if too many are waiting."""
+
+        def run() -> int:
+            self._lift(keys, end)
+            return then()
+
+        if not self._prefetches.acquire(blocking=False):
+            return None
+        future = self._prefetcher.submit(run)
+        future.add_done_callback(lambda _: self._prefetches.release())
+        return future
+
+    def close(self) -> None:
+        self._prefetcher.shutdown()
+        self._threads.shutdown()
+        self._scratch.close()
+
+    def _lift(self, keys: list[bytes], end: int) -> None:
+        """A few batches at a time, so that an `open` never has many reads ahead of its own."""
+        tiers, ledger = self._tiers, self._tiers.host.ledger
+        end = self._disk.depth(keys, end)
+        while True:
+            with tiers.lock:
+                tiers.reap()
+                depth = ledger.depth(keys, end)
+                if tiers.closed or depth == end:
+                    return
+                stop = min(end, depth + 3 * tiers.batch)
+                depth, kept, claim = tiers.make_room_on_host(keys, stop)
+            reads = self._read(self._disk.find(keys[depth:stop]), tiers.host, claim)
+            count = _count_good(reads)
+            with tiers.lock:
+                good = ledger.claim(claim.slots(0, count))
+                good.name(keys, depth)
+                for each in good, claim, kept:
+                    each.release()
+            if depth + count < stop:
+                return
+
+    def _take(self, count: int) -> Claim | None:
+        ledger = self._scratch.ledger
+        with self._tiers.lock:
+            ledger.reap()
+            if ledger.available < count:
+                return None
+            claim = ledger.claim()
+            claim.take(count)
+            return claim
+
+    def _read(self, entries: list[Entry], host: HostBlocks, claim: Claim) -> Reads:
+        pairs = zip(entries, host.views(claim), strict=False)
+        return [self._threads.submit(self._disk.read, entry, out) for entry, out in pairs]
+
+
+def _count_good(reads: Reads) -> int:
+    """How many leading blocks were intact, once every read has ended."""
+    wait(reads)
+    return len(list(takewhile(Future.result, reads)))

@@ -1,0 +1,171 @@
+"""The blocks on the device and on the host, and the transfers between them.
+
+Each tier holds a chain from its first block on. A transfer has claims of its own at both ends,
+which are released with its event.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core._stream import Event, Stream
+from ..metrics._recorder import Recorder
+from ..offload._host_cache import HostCache
+from ..offload._link import link_of
+from ..offload._mover import Mover
+from ..offload._transfer import POLL_SECONDS
+from ..paged._cache import PagedCache
+from ..slots._ledger import CacheFullError, Claim, Ledger
+from ..slots._tenure import end_postponed
+
+T = TypeVar("T")
+
+BATCH_BYTES, MAX_BATCH_BLOCKS = 16 << 20, 256  # What goes to or from the disk at a time.
+SCRATCH_BATCHES = 4
+
+
+class HostBlocks:
+    """Pinned blocks and their ledger. `offload` and `retrieve` need the lock."""
+
+    def __init__(
+        self, cache: PagedCache, num_blocks: int, policy: str, recorder: Recorder | None
+    ) -> None:
+        self._link = link_of(cache.device)
+        self.ledger = Ledger(num_blocks, policy)
+        if num_blocks:
+            self._host = HostCache(cache.spec, num_blocks, device=cache.device)
+            self._mover = Mover(cache, self._host, recorder=recorder)
+
+    def views(self, claim: Claim) -> list[NDArray[np.uint8]]:
+        return [self._host._block(block) for block in claim.slots()]
+
+    def offload(
+        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes] | None, start: int
+    ) -> Event:
+        """Queue a copy after `stream`'s work. With `keys`, the target is a hit once it ends."""
+        with _ending(stream, source, target):
+            event = self._mover.offload(source.slots(), target.slots(), stream=stream).event
+            if keys:
+                target.name(keys, start)
+            source.release(event)
+            target.release(event)
+        return event
+
+    def retrieve(self, source: Claim, target: Claim, keys: list[bytes], start: int) -> Event:
+        """Queue a copy into idle blocks, which are hits at once for streams that wait for it."""
+        idle = self._link.clock
+        with _ending(idle, source, target):
+            target.arrival = event = self._mover.retrieve(
+                source.slots(), target.slots(), stream=idle
+            ).event
+            target.name(keys, start)
+            source.release(event)
+            target.release(event)
+        return event
+
+    def drain(self) -> None:
+        if self.ledger.size:
+            self._link.drain(self._host)
+
+    def close(self) -> None:
+        if self.ledger.size:
+            self._host.close()
+
+
+@contextmanager
+def _ending(stream: Stream, *claims: Claim) -> Iterator[None]:
+    """A Mover that fails makes its caller's stream wait for the part that it had queued."""
+    try:
+        yield
+    except BaseException:
+        event = stream.record()
+        for claim in claims:
+            claim.release(event)
+        raise
+
+
+class Tiers:
+    """What a PrefixCache, its sequences and its disk threads share. `lock` guards every ledger."""
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        host_blocks: int,
+        policy: str,
+        max_wait: float,
+        recorder: Recorder | None,
+    ) -> None:
+        self.lock = threading.Lock()  # Never held across a wait for the disk or an event.
+        self.cache, self.recorder, self._max_wait = cache, recorder, max_wait
+        self.idle_stream = link_of(cache.device).clock
+        self.batch = min(max(BATCH_BYTES // cache.spec.block_bytes, 1), MAX_BATCH_BLOCKS)
+        self.device = Ledger(cache.num_blocks, policy)
+        if cache.null_block is not None:
+            self.device.retire([cache.null_block])
+        self.host = HostBlocks(cache, host_blocks, policy, recorder)
+        self.generation = 0  # Counts resets.
+        self.closed = False
+
+    def new_scratch(self) -> HostBlocks:
+        """Blocks with no keys, for bytes on their way to or from the disk."""
+        return HostBlocks(self.cache, SCRATCH_BATCHES * self.batch, "lru", self.recorder)
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ValueError("the PrefixCache is closed")
+
+    def reap(self) -> None:
+        self.cache.device._timeline.sweep()
+        end_postponed()
+        self.device.reap()
+        self.host.ledger.reap()
+
+    def with_room(self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T]) -> T:
+        """Under the lock, `act` on `prepare`'s claim, once the blocks that it needs are idle.
+
+        Blocks that only wait for queued work are waited for, briefly.
+        """
+        deadline = time.monotonic() + self._max_wait
+        while True:
+            with self.lock:
+                self.require_open()
+                self.reap()
+                count, claim = prepare()
+                free, size = self.device.available, self.device.size
+                if count <= free:
+                    return act(claim)
+                claim.release()
+                unheld = size - self.device.num_held
+                if count > unheld or time.monotonic() >= deadline:
+                    soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
+                    raise CacheFullError(
+                        f"{count:,} more blocks are needed, and {free:,} of {size:,} are free{soon}"
+                    )
+            time.sleep(POLL_SECONDS)
+
+    def make_room_on_host(self, keys: list[bytes], end: int) -> tuple[int, Claim, Claim]:
+        """The host's depth of a chain, a claim that keeps it, and blocks for what may follow."""
+        ledger = self.host.ledger
+        depth, kept, blocks = ledger.depth(keys, end), ledger.claim(), ledger.claim()
+        if 0 < depth < end:
+            kept.anchor(keys[depth - 1])
+        blocks.take(min(end - depth, ledger.available))
+        return depth, kept, blocks
+
+    def write_through(
+        self, keys: list[bytes], blocks: list[int], end: int, stream: Stream
+    ) -> Event | None:
+        """Copy to the host what it lacks of a sequence's first `end` blocks. Needs the lock."""
+        depth, kept, target = self.make_room_on_host(keys, end)
+        kept.release()
+        if not target:
+            return None
+        source = self.device.claim(blocks[depth : depth + len(target)])
+        return self.host.offload(source, target, stream, keys, depth)

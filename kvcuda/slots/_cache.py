@@ -1,0 +1,380 @@
+"""A cache of fixed-size slots on the device, such as the experts of a model."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from ..core._device import Device, DeviceLike
+from ..core._integers import read_int
+from ..core._ndarray import ndarray
+from ..core._warn import WarnOnce
+from ._lease import Lease, new_lease
+from ._ledger import MAX_SLOTS, CacheFullError, Claim
+from ._loader import Held, Load, Loader, LoadFunction
+from ._tenure import Tenure, end_postponed
+from ._tier import Tier
+
+if TYPE_CHECKING:
+    from ..core._stream import Event, StreamLike
+
+MAX_SLOT_BYTES = 1 << 40
+MAX_THREADS = 256
+
+TierName = Literal["device", "host"]
+
+
+@dataclass(frozen=True)
+class SlotStats:
+    """Each key of a lease is one of `hits`, `misses` and `bypasses`."""
+
+    hits: int  # It had a slot, which may have been loading still.
+    misses: int  # It was loaded into a slot.
+    bypasses: int  # It was loaded into a temporary buffer.
+    prefetches: int  # Loads that `prefetch` started.
+    host_hits: int  # Loads of any kind that the host tier served.
+    wait_seconds: float  # The time that `lease` blocked for loads.
+
+
+class Plan(NamedTuple):
+    """Where some keys are, or will be once the loads have run."""
+
+    places: dict[Hashable, int]  # A slot, or the complement of a temporary one.
+    claims: list[Claim]
+    loads: list[Load]
+    num_misses: int
+    num_bypasses: int
+
+
+class SlotCache:
+    """Keeps the bytes of the most recently used keys on the device. Any thread may use it.
+
+    `load(key, out)` fills `out`, a NumPy uint8[slot_bytes] in pinned memory. It runs on the
+    caller's thread and on up to `load_threads` others at once. `host_slots` adds a pinned tier
+    that spares those calls. At most `max_bypasses` temporary buffers serve keys that find every
+    slot busy.
+    """
+
+    def __init__(
+        self,
+        num_slots: int,
+        slot_bytes: int,
+        load: LoadFunction,
+        *,
+        device: DeviceLike,
+        host_slots: int = 0,
+        max_bypasses: int = 16,
+        load_threads: int = 8,
+    ) -> None:
+        num_slots = read_int(num_slots, "num_slots", 1, MAX_SLOTS)
+        slot_bytes = read_int(slot_bytes, "slot_bytes", 1, MAX_SLOT_BYTES)
+        host_slots = read_int(host_slots, "host_slots", 0, MAX_SLOTS)
+        self._max_bypasses = read_int(max_bypasses, "max_bypasses", 0, MAX_SLOTS)
+        self._num_threads = read_int(load_threads, "load_threads", 1, MAX_THREADS)
+        if not callable(load):
+            raise TypeError(f"load must be a function of (key, out), not {type(load)}")
+        self._device, self._load = Device(device), load
+        self._timeline = self._device._timeline
+        self._lock = threading.Lock()  # Never held while a load runs or an event is awaited.
+        self._threads = ThreadPoolExecutor(self._num_threads, "kvcuda-load")
+        self._pins: dict[Hashable, Claim] = {}
+        self._wanted: OrderedDict[Hashable, None] = OrderedDict()  # Prefetches yet to start.
+        self._num_prefetchers = self._hits = self._misses = self._bypasses = self._prefetches = 0
+        self._wait_seconds = 0.0
+        self._warn_once = WarnOnce()
+        self._closed = False
+        self._start_empty(slot_bytes)
+        self._cached.grow(num_slots)
+        self._loader.host.grow(host_slots)
+
+    def _start_empty(self, slot_bytes: int) -> None:
+        device = self._device
+        self._cached, self._temporary = (Tier(device, slot_bytes, on_host=False) for _ in range(2))
+        self._loader = Loader(device, slot_bytes, self._load, self._lock, self._num_threads + 2)
+
+    def lease(self, keys: Iterable[Hashable], *, stream: StreamLike = None) -> Lease:
+        """Hold the keys' bytes on the device for the work that is queued on `stream` from now on.
+
+        It blocks while `load` runs for the missing keys. The stream waits for their copies.
+        """
+        keys = keys if type(keys) is list else _list_keys(keys)
+        tenure = Tenure(self._timeline, stream, "a lease")
+        with self._lock:
+            cached, temporary = self._cached, self._temporary
+            cached.ledger.reap(False)
+            claim = cached.ledger.claim()
+            if keys and claim.match(keys) == len(keys) and not claim.arrivals:
+                claim.count_hits()
+                self._hits += len(keys)
+                tenure.claims.append(claim)
+                return new_lease(tenure, claim.slots(), cached, temporary)
+            claim.release()
+            plan = self._plan(keys, self._max_bypasses)
+            places = [plan.places[key] for key in keys]
+            self._hits += len(keys) - plan.num_misses - plan.num_bypasses
+            self._misses += plan.num_misses
+            self._bypasses += plan.num_bypasses
+        start = time.perf_counter()
+        for event in self._finish(plan):
+            tenure.stream.wait(event)
+        with self._lock:
+            self._wait_seconds += time.perf_counter() - start
+        tenure.claims.extend(plan.claims)
+        if plan.num_bypasses:
+            self._warn_once(
+                f"all {cached.size:,} slots of a SlotCache are busy, so it is serving keys from "
+                "temporary buffers without caching them; give it more slots"
+            )
+        return new_lease(tenure, places, cached, temporary)
+
+    def prefetch(self, keys: Iterable[Hashable]) -> None:
+        """Load keys in the background, in this order, behind any miss. It never waits.
+
+        It is a hint: a key is skipped if every slot is busy at its turn, or its `load` raises.
+        """
+        unique = list(dict.fromkeys(_list_keys(keys)))
+        self._device._backend.check_process()
+        with self._lock:
+            self._require_open()
+            claim = self._cached.ledger.claim()
+            for key in unique[: self._cached.size]:  # Any more would evict those.
+                if not claim.match([key]):
+                    self._wanted[key] = None
+            claim.refresh()
+            claim.release()
+            while len(self._wanted) > self._cached.size:
+                self._wanted.popitem(last=False)
+            while self._num_prefetchers < min(len(self._wanted), max(self._num_threads // 2, 1)):
+                self._start(self._prefetch_wanted)
+                self._num_prefetchers += 1
+
+    def pin(self, keys: Iterable[Hashable]) -> None:
+        """Load keys, and keep them until `unpin`: all of them, or an error and none."""
+        keys = _list_keys(keys)
+        with self._lock:
+            plan, claim = self._plan(keys, None), self._cached.ledger.claim
+            new = {key: claim([slot]) for key, slot in plan.places.items() if key not in self._pins}
+            self._pins |= new
+        try:
+            self._finish(plan)
+        except BaseException:
+            self.unpin(list(new))
+            raise
+        plan.claims[0].release()
+
+    def unpin(self, keys: Iterable[Hashable]) -> None:
+        """Let keys be evicted again. Pins do not nest, and a key with none is ignored."""
+        unique = set(_list_keys(keys))
+        with self._lock:
+            for key in unique & self._pins.keys():
+                self._pins.pop(key).release()
+
+    def clear(self) -> None:
+        """Forget every key that is not pinned, in both tiers. Leases keep their bytes."""
+        with self._lock:
+            self._require_open()
+            self._wanted.clear()
+            self._cached.ledger.clear(self._pins)
+            self._loader.clear()
+
+    def shrink(self, count: int, *, tier: TierName = "device") -> int:
+        """Give up to `count` idle slots back, and return how many that was.
+
+        The tier's idle temporary buffers go too.
+        """
+        count = read_int(count, "count", 0, 2**63 - 1)
+        with self._lock:
+            slots, spare = self._tiers(tier)
+            self._reap()
+            spare.shrink(spare.size)
+            count = slots.shrink(count)
+        if slots.on_host:
+            self._device._pool.unpin_if_idle()
+        return count
+
+    def grow(self, count: int, *, tier: TierName = "device") -> None:
+        """Add `count` slots, or raise MemoryError and add none."""
+        count = read_int(count, "count", 0, MAX_SLOTS)
+        with self._lock:
+            self._tiers(tier)[0].grow(count)
+
+    def close(self) -> None:
+        """Wait for the loads under way, and let the memory go once the last lease has ended."""
+        with self._lock:
+            self._closed = True
+            self._wanted.clear()
+        self._threads.shutdown()
+        with self._lock:
+            host_hits = self._loader.host_hits
+            self._pins.clear()
+            self._start_empty(self.slot_bytes)
+            self._loader.host_hits = host_hits
+        self._timeline.sweep()
+        self._device._pool.unpin_if_idle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __contains__(self, key: Hashable) -> bool:
+        """Whether the key has a slot on the device, which may be loading still."""
+        return key in self._cached.ledger
+
+    def __repr__(self) -> str:
+        return f"SlotCache({self.num_slots}, {self.slot_bytes}, device={self.device})"
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._cached.slot_bytes
+
+    @property
+    def num_slots(self) -> int:
+        return self._cached.size
+
+    @property
+    def host_slots(self) -> int:
+        return self._loader.host.size
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it holds, temporary buffers included."""
+        return self._cached.nbytes + self._temporary.nbytes
+
+    @property
+    def host_nbytes(self) -> int:
+        """The pinned memory that it holds, staging included."""
+        return self._loader.host.nbytes + self._loader.staging.nbytes
+
+    @property
+    def stats(self) -> SlotStats:
+        with self._lock:
+            counts = self._hits, self._misses, self._bypasses, self._prefetches
+            return SlotStats(*counts, self._loader.host_hits, self._wait_seconds)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("the SlotCache is closed")
+
+    def _tiers(self, name: TierName) -> tuple[Tier, Tier]:
+        self._require_open()
+        if name == "device":
+            return self._cached, self._temporary
+        if name == "host":
+            return self._loader.host, self._loader.staging
+        raise ValueError(f'tier must be "device" or "host", not {name!r}')
+
+    def _reap(self) -> None:
+        self._timeline.sweep()
+        end_postponed()
+        for tier in self._cached, self._temporary, self._loader.host, self._loader.staging:
+            tier.ledger.reap()
+
+    def _plan(self, keys: list[Hashable], max_bypasses: int | None) -> Plan:
+        """Take a place for every key, or raise and change nothing. Needs the lock."""
+        self._require_open()
+        self._reap()
+        ledger, unique = self._cached.ledger, list(dict.fromkeys(keys))
+        found, borrowed = ledger.claim(), self._temporary.ledger.claim()
+        missing = [key for key in unique if not found.match([key])]
+        num_misses = min(len(missing), ledger.available)
+        try:
+            self._borrow(borrowed, len(missing) - num_misses, max_bypasses)
+            loads = [self._admit(key) for key in missing[:num_misses]]
+        finally:
+            found.release()  # Its references last until the next `reap`.
+        places = {}
+        for key, slot in zip(missing[num_misses:], borrowed.slots(), strict=True):
+            target = Held(self._temporary, self._temporary.ledger.claim([slot]))
+            loads.append(Load(self._loader, key, target))
+            places[key] = ~slot
+        for key in missing:
+            self._wanted.pop(key, None)
+        claim, cached = ledger.claim(), [key for key in unique if key not in places]
+        claim.match(cached)
+        claim.count_hits()
+        places.update(zip(cached, claim.slots(), strict=True))
+        loads += found.arrivals
+        return Plan(places, [claim, borrowed], loads, num_misses, len(borrowed))
+
+    def _borrow(self, claim: Claim, count: int, limit: int | None) -> None:
+        """Add temporary buffers to a claim."""
+        temporary = self._temporary
+        in_use = temporary.size - temporary.ledger.available
+        if count and limit is None:
+            raise CacheFullError(f"{count:,} of the keys to pin would find every slot busy")
+        if limit is not None and in_use + count > limit:
+            raise CacheFullError(
+                f"all {self._cached.size:,} slots are busy, so {count:,} of the keys need a "
+                f"temporary buffer; {in_use:,} are in use, and max_bypasses is {limit:,}"
+            )
+        if count > temporary.ledger.available:
+            temporary.grow(count - temporary.ledger.available)
+        claim.take(count)
+
+    def _admit(self, key: Hashable) -> Load:
+        claim = self._cached.ledger.claim()
+        claim.take(1)
+        claim.arrival = load = Load(self._loader, key, Held(self._cached, claim))
+        claim.name([key])
+        return load
+
+    def _start(self, work: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The main thread has returned. Leases load for themselves.
+            self._threads.submit(work)
+
+    def _finish(self, plan: Plan) -> list[Event]:
+        """Run a plan's loads, and return the events of their copies. On an error, give it up."""
+        try:
+            slow = [load for load in plan.loads if not (load.is_quick or load.copied.done())]
+            for load in slow[1:]:
+                self._start(load.run)
+            for load in sorted(plan.loads, key=lambda load: not load.is_quick):
+                load.run()
+            for load in plan.loads:
+                load.copied.exception()  # So that none is still running when one raises.
+            return [load.copied.result() for load in plan.loads]
+        except BaseException:
+            for claim in plan.claims:
+                claim.release()
+            raise
+
+    def _prefetch_wanted(self) -> None:
+        try:
+            while load := self._next_prefetch():
+                load.run(prefetching=True)
+        except BaseException:
+            with self._lock:
+                self._num_prefetchers -= 1
+            raise
+
+    def _next_prefetch(self) -> Load | None:
+        with self._lock:
+            self._reap()
+            if self._wanted and self._cached.ledger.available:
+                self._prefetches += 1
+                return self._admit(self._wanted.popitem(last=False)[0])
+            self._wanted.clear()
+            self._num_prefetchers -= 1
+            return None
+
+
+def _list_keys(keys: Any) -> list[Hashable]:
+    if isinstance(keys, ndarray):
+        keys = keys.numpy()
+    if hasattr(keys, "tolist"):
+        keys = keys.tolist()
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise TypeError(f"keys must be a list of keys, not {keys!r}")
+    return list(keys)

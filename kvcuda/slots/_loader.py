@@ -1,0 +1,145 @@
+"""Getting a key's bytes into a slot on the device, by way of pinned memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core._device import Device
+from ..core._stream import Event, Stream
+from ._ledger import Claim
+from ._tier import Tier
+
+LoadFunction = Callable[[Any, NDArray[np.uint8]], object]
+
+
+class Held(NamedTuple):
+    """One slot, and the claim on it."""
+
+    tier: Tier
+    claim: Claim
+
+    @property
+    def slot(self) -> int:
+        return self.claim.slots()[0]
+
+
+@cache
+def _uplink(device: Device) -> tuple[Stream, threading.Lock]:
+    """The stream of all caches' copies, which waits for no other, and the prefetches' turn at it.
+
+    Copies go in order whatever their priority. So prefetches queue one at a time, and a miss has
+    at most that one ahead of it.
+    """
+    return device.stream("high"), threading.Lock()
+
+
+class Loader:
+    """The host side of a SlotCache: its host tier, and staging for when that has no idle slot."""
+
+    def __init__(
+        self,
+        device: Device,
+        slot_bytes: int,
+        load: LoadFunction,
+        lock: threading.Lock,
+        num_staging: int,
+    ) -> None:
+        self.lock = lock
+        self.stream, self.turn = _uplink(device)
+        self.host, self.staging = (Tier(device, slot_bytes, on_host=True) for _ in range(2))
+        self.host_hits = 0
+        self._load, self._num_staging = load, num_staging
+        self._num_clears = 0
+
+    def find(self, key: Hashable) -> Held | None:
+        """The key's slot in the host tier. Needs the lock."""
+        if key not in self.host.ledger:
+            return None
+        claim = self.host.ledger.claim()
+        claim.match([key])
+        claim.count_hits()
+        self.host_hits += 1
+        return Held(self.host, claim)
+
+    def clear(self) -> None:
+        """Forget the host tier's keys, and those being read into it. Needs the lock."""
+        self._num_clears += 1
+        self.host.ledger.clear()
+
+    def read(self, key: Hashable) -> Held:
+        """Call the user's `load` on a pinned slot."""
+        held, num_clears = self._take(), self._num_clears
+        try:
+            self._load(key, held.tier.numpy(held.slot))
+        except BaseException:
+            held.claim.release()  # Or the traceback would keep it.
+            raise
+        with self.lock:
+            if held.tier is self.host and num_clears == self._num_clears:
+                held.claim.arrival = True  # There is nothing left to wait for.
+                held.claim.name([key])
+        return held
+
+    def _take(self) -> Held:
+        while True:
+            with self.lock:
+                for tier in self.host, self.staging:
+                    tier.ledger.reap()
+                    if tier.ledger.available:
+                        claim = tier.ledger.claim()
+                        claim.take(1)
+                        return Held(tier, claim)
+                copy = self.staging.ledger.oldest_event()
+                if copy is None or self.staging.size < self._num_staging:
+                    self.staging.grow(1)
+                    continue
+            copy.synchronize()
+
+
+class Load:
+    """One key on its way to one slot. Whoever gets to it first runs it.
+
+    Make it with the lock held. `copied` gives the event of its copy, or its error.
+    """
+
+    def __init__(self, loader: Loader, key: Hashable, target: Held) -> None:
+        self.copied: Future[Event] = Future()
+        source = loader.find(key)
+        self.is_quick = source is not None
+        self._unstarted = [(loader, key, target, source)]
+
+    def run(self, prefetching: bool = False) -> None:
+        try:
+            loader, key, target, source = self._unstarted.pop()
+        except IndexError:
+            return
+        try:
+            source = source or loader.read(key)
+            with loader.turn if prefetching else nullcontext():
+                target.tier.array(target.slot).copy_from(
+                    source.tier.array(source.slot), stream=loader.stream
+                )
+                event = loader.stream.record()
+                source.claim.release(event)
+                target.claim.release(event)
+                self.copied.set_result(event)
+                if prefetching:
+                    event.synchronize()
+        except BaseException as error:
+            if self.copied.done():
+                raise
+            with loader.lock:
+                target.tier.ledger.forget(key, target.slot)
+            for held in filter(None, (source, target)):
+                held.claim.release()
+            self.copied.set_exception(error)
+            if not isinstance(error, Exception):
+                raise

@@ -1,0 +1,15 @@
+from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
+
+from ..core._memory cimport Pool
+from ..core._ndarray cimport ndarray
+
+
+cdef class Storage:
+    cdef Pool pool
+    cdef readonly int64_t slot_bytes
+    cdef readonly bint on_host
+    cdef vector[char*] addresses  # By slot.
+    cdef list owners
+
+    cpdef ndarray array(self, int32_t slot, keeper=*)

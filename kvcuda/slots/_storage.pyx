@@ -1,0 +1,39 @@
+"""Where each slot of a tier is."""
+
+from ..core._dtypes cimport DType, as_dtype
+from ..core._memory cimport Pages, Pinning
+from ..core._view cimport DEVICE, PINNED
+
+cdef DType BYTE = as_dtype("uint8")
+
+
+cdef class Storage:
+    """The base of Tier."""
+
+    def __init__(self, Pool pool not None, int64_t slot_bytes, bint on_host):
+        self.pool, self.slot_bytes, self.on_host, self.owners = pool, slot_bytes, on_host, []
+
+    def assign(self, slots, int64_t stride_bytes, memory):
+        """Lay a range of slots out in Pages or a Pinning, or with None let their memory go."""
+        cdef char* address = NULL
+        if memory is not None:
+            address = (<Pinning?>memory).address if self.on_host else (<Pages?>memory).address
+        self.addresses.resize(max(self.addresses.size(), slots.stop))
+        self.owners[slots.start:slots.stop] = [memory] * len(slots)
+        for slot in slots:
+            self.addresses[slot] = address
+            address += stride_bytes
+
+    cpdef ndarray array(self, int32_t slot, keeper=None):
+        """A slot's bytes. The array keeps its memory alive, and `keeper` too."""
+        cdef ndarray array = ndarray.__new__(ndarray)
+        array.pool, array.element, array.owner = self.pool, BYTE, (self.owners[slot], keeper)
+        array.place = PINNED if self.on_host else DEVICE
+        array.data, array.rank = self.addresses[slot], 1
+        array.extent[0], array.stride[0] = self.slot_bytes, 1
+        array.set_bounds()
+        return array
+
+    def numpy(self, int32_t slot):
+        """A view of a slot on the host. It waits for nothing."""
+        return self.array(slot).host_array()

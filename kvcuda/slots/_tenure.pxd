@@ -1,0 +1,15 @@
+cimport cython
+
+from ..core._stream cimport Stream
+
+
+@cython.final
+cdef class Tenure:
+    cdef readonly Stream stream
+    cdef object lender
+    cdef unsigned long thread
+    cdef readonly list claims, operands
+    cdef readonly bint ended
+
+    cpdef end(self)
+    cdef bint release(self) except -1

@@ -1,0 +1,71 @@
+"""Claims that last until a stream has passed the end of someone else's work."""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from ..core._backend cimport PER_THREAD_STREAM
+from ..core._stream cimport Timeline
+from ._ledger cimport Claim
+
+cdef list postponed = []  # Tenures that ended when their stream could not record an event.
+
+
+@cython.final
+cdef class Tenure:
+    """What a lease or a sequence holds. If it is abandoned, it ends when it is collected.
+
+    `operands` are kept alive for as long as the claims are held.
+    """
+
+    def __cinit__(self, Timeline timeline not None, stream, str what):
+        self.ended = True
+        self.stream, self.lender = timeline.resolve(stream), stream
+        self.stream._refuse_capture(what)
+        self.thread, self.claims, self.operands = PyThread_get_thread_ident(), [], []
+        self.ended = False
+
+    def __del__(self):
+        if self.ended:
+            return
+        if self.stream.lock.try_lock():  # Or the collector may have interrupted its holder.
+            self.stream.lock.unlock()
+            self.end()
+        else:
+            self.ended = True
+            postponed.append(self)
+
+    def another(self, str what):
+        """A new tenure on the same stream."""
+        return Tenure(self.stream.timeline, self.lender, what)
+
+    cpdef end(self):
+        """Release the claims after what is queued on the stream now. Only the first call counts."""
+        if not self.ended:
+            self.ended = True
+            if self.claims and not self.release():
+                postponed.append(self)
+
+    cdef bint release(self) except -1:
+        stream = self.stream
+        if stream.handle == PER_THREAD_STREAM and self.thread != PyThread_get_thread_ident():
+            stream = stream.timeline.default  # It waits for every thread's stream.
+        try:
+            if stream.is_capturing():
+                return False
+            event = stream.mark((), tuple(self.operands))
+        except RuntimeError:  # Another stream's capture is in the way, or the device has failed.
+            return False
+        for claim in self.claims:
+            (<Claim>claim).release(event)
+        self.claims, self.operands = [], []
+        return True
+
+
+def end_postponed():
+    """Call this before looking for idle slots."""
+    global postponed
+    if postponed:
+        tenures, postponed = postponed, []
+        for tenure in tenures:
+            if not (<Tenure>tenure).release():
+                postponed.append(tenure)

@@ -1,0 +1,113 @@
+"""Slots in one kind of memory, which is taken and given back a slab at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core._device import Device
+from ..core._memory import PAGE_BYTES, Pages, Pinning
+from ..core._pinned import pin_fresh, require_host_room
+from ._ledger import MAX_SLOTS, Ledger
+from ._storage import Storage
+
+ALIGNMENT = 256
+# Smaller slabs let `shrink` return more exactly what it was asked for, but take longer to make.
+NUM_SLABS, SLAB_BYTES = 256, 16 << 20
+WASTE = 1 / 32  # The share of a slab that may be left over after its last slot.
+
+
+@dataclass(eq=False)
+class Slab:
+    """It has memory while any of its slots is in use."""
+
+    slots: range
+    nbytes: int
+    in_use: set[int]
+
+
+class Tier(Storage):
+    """The cache's lock guards it."""
+
+    def __init__(self, device: Device, slot_bytes: int, on_host: bool) -> None:
+        super().__init__(device._pool, slot_bytes, on_host)
+        self.ledger = Ledger()
+        self.size = 0
+        self._device = device
+        self._stride_bytes = slot_bytes + -slot_bytes % ALIGNMENT
+        self._slabs: list[Slab] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slab.nbytes for slab in self._slabs if slab.in_use)
+
+    def grow(self, count: int) -> None:
+        """Add that many slots, or raise and add none."""
+        if self.size + count > MAX_SLOTS:
+            raise ValueError(f"a tier has at most {MAX_SLOTS:,} slots, not {self.size + count:,}")
+        slabs = [slab for slab in self._slabs if 0 < len(slab.in_use) < len(slab.slots)]
+        wanted = count - sum(len(slab.slots) - len(slab.in_use) for slab in slabs)
+        if wanted > 0:
+            slabs += self._fill(wanted)
+        added: list[int] = []
+        for slab in slabs:
+            spare = [slot for slot in slab.slots if slot not in slab.in_use][: count - len(added)]
+            slab.in_use.update(spare)
+            added += spare
+        self.ledger.add(added)
+        self.size += count
+
+    def shrink(self, count: int) -> int:
+        """Remove up to `count` idle slots, the coldest slab's first, and return how many."""
+        heat = {slot: rank for rank, slot in enumerate(self.ledger.retirable())}
+        slabs = [slab for slab in self._slabs if slab.in_use]
+        slabs.sort(key=lambda slab: max(heat.get(slot, math.inf) for slot in slab.in_use))
+        doomed: list[int] = []
+        for slab in slabs:
+            idle = sorted(heat.keys() & slab.in_use, key=heat.__getitem__)[: count - len(doomed)]
+            slab.in_use.difference_update(idle)
+            doomed += idle
+        self.ledger.retire(doomed)
+        self.size -= len(doomed)
+        for slab in slabs:
+            if not slab.in_use:
+                self.assign(slab.slots, 0, None)
+        return len(doomed)
+
+    def _fill(self, count: int) -> list[Slab]:
+        """Give memory to emptied slabs, and then to new ones, until they have `count` slots."""
+        if self.on_host:
+            require_host_room(count * self._stride_bytes, f"{count:,} slots")
+        else:
+            self._device._pool.require_room(count * self._stride_bytes)
+        emptied = (slab for slab in self._slabs if not slab.in_use)
+        usual_bytes, slabs, new = self._slab_bytes(count), [], []
+        end = self._slabs[-1].slots.stop if self._slabs else 0
+        while count > 0:
+            if (slab := next(emptied, None)) is None:
+                nbytes = min(usual_bytes, _whole_pages(count * self._stride_bytes))
+                slab = Slab(range(end, end := end + nbytes // self._stride_bytes), nbytes, set())
+                new.append(slab)
+            slabs.append(slab)
+            count -= len(slab.slots)
+        for slab, memory in zip(slabs, self._allocate([s.nbytes for s in slabs]), strict=True):
+            self.assign(slab.slots, self._stride_bytes, memory)
+        self._slabs += new
+        return slabs
+
+    def _slab_bytes(self, count: int) -> int:
+        stride = self._stride_bytes
+        nbytes = _whole_pages(max(stride, min(count * stride // NUM_SLABS, SLAB_BYTES)))
+        while nbytes % stride > nbytes * WASTE:
+            nbytes += PAGE_BYTES
+        return nbytes
+
+    def _allocate(self, sizes: list[int]) -> Sequence[Pinning | Pages]:
+        if self.on_host:
+            return pin_fresh(self._device, sizes)
+        return [Pages(self._device._pool, nbytes) for nbytes in sizes]
+
+
+def _whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % PAGE_BYTES
