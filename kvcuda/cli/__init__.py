@@ -1,0 +1,1 @@
+"""The `kvcuda` command, with a module for each subcommand."""
