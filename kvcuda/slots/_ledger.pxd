@@ -8,7 +8,7 @@ from ._policy cimport Policy
 
 cdef struct Entry:
     int32_t references  # Claims, and children that are referenced.
-    int32_t holders  # Claims that are not released, and children that are held.
+    int32_t holders  # Claims that `reap` has not seen released.
     int32_t parent  # -1 for none.
     int32_t children
     bint named
@@ -31,6 +31,7 @@ cdef class Ledger:
     cdef void refer(self, int32_t slot) noexcept
     cdef void unrefer(self, int32_t slot) noexcept
     cdef int settle(self, Claim claim) except -1
+    cdef int cut_loose(self) except -1
     cdef int evict(self, int32_t slot) except -1
     cdef int unname(self, int32_t slot) except -1
 

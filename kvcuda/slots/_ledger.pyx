@@ -45,7 +45,7 @@ cdef class Ledger:
     @property
     def available(self):
         """How many slots a claim could take."""
-        return self.unused.size() + self.num_idle
+        return self.unused.size() + self.num_idle if self.waiting else self.size - self.num_held
 
     def holders(self, int32_t slot):
         return self.entries.at(slot).holders
@@ -148,13 +148,9 @@ cdef class Ledger:
         self.size -= len(doomed)
 
     cdef void hold(self, int32_t slot, int32_t change) noexcept:
-        while slot >= 0:
-            entry = &self.entries[slot]
-            entry.holders += change
-            if entry.holders != (change > 0):
-                return
+        self.entries[slot].holders += change
+        if self.entries[slot].holders == (change > 0):
             self.num_held += change
-            slot = entry.parent
 
     cdef void refer(self, int32_t slot) noexcept:
         while slot >= 0:
@@ -188,6 +184,35 @@ cdef class Ledger:
             self.unrefer(slot)
         return 0
 
+    cdef int cut_loose(self) except -1:
+        """Forget the chains that a held slot continues from a parent that is not held.
+
+        Two sequences that computed the same block have a slot each, and only one has the key. The
+        other's later blocks must not keep that slot for ever.
+        """
+        cdef int32_t slot, parent, count = self.entries.size()
+        cdef vector[int32_t] first_child = vector[int32_t](count, -1), sibling = first_child, doomed
+        cdef size_t i
+        for slot in range(count):
+            if (parent := self.entries[slot].parent) >= 0:
+                sibling[slot], first_child[parent] = first_child[parent], slot
+        for top in range(count):
+            parent = self.entries[top].parent
+            if parent < 0 or self.entries[parent].holders or not self.entries[top].holders:
+                continue
+            doomed.assign(1, top)
+            i = 0
+            while i < doomed.size():
+                slot = first_child[doomed[i]]
+                while slot >= 0:
+                    if self.entries[slot].named:
+                        doomed.push_back(slot)
+                    slot = sibling[slot]
+                i += 1
+            for i in reversed(range(doomed.size())):
+                self.unname(doomed[i])
+        return 0
+
     cdef int evict(self, int32_t slot) except -1:
         self.policy.remember(slot, hash(self.keys[slot]))
         return self.unname(slot)
@@ -205,8 +230,6 @@ cdef class Ledger:
             self.unused.push_back(slot)
         if parent >= 0:
             self.entries[parent].children -= 1
-            if entry.holders:
-                self.hold(parent, -1)
             if entry.references:
                 self.unrefer(parent)
             elif not (self.entries[parent].children or self.entries[parent].references):
@@ -267,14 +290,19 @@ cdef class Claim:
         return max(start, end)
 
     def anchor(self, key):
-        """Add a key's slot, filled or not, which keeps its whole chain."""
-        self.add(self.owner().index[key])
+        """Add the slots of a key and of its ancestors, filled or not."""
+        cdef int32_t slot = self.owner().index[key]
+        while slot >= 0:
+            self.add(slot)
+            slot = self.ledger.entries[slot].parent
 
     def take(self, int64_t count):
         """Add slots that have no key, evicting if there are too few."""
         ledger = self.owner()
         if count > ledger.available:
             raise CacheFullError(f"{count:,} slots are needed, and {ledger.available:,} are idle")
+        if count > <int64_t>ledger.unused.size() + ledger.num_idle:
+            ledger.cut_loose()
         for _ in range(count):
             if ledger.unused.empty():
                 ledger.evict(ledger.policy.choose())
@@ -306,7 +334,6 @@ cdef class Claim:
                 ledger.policy.admit(slot, hash(key))
                 if parent >= 0:
                     ledger.refer(parent)
-                    ledger.hold(parent, 1)
                     ledger.entries[parent].children += 1
             parent = ledger.index[key]
 
