@@ -106,7 +106,7 @@ cdef class BlockTable:
     cdef Pool pool
     cdef vector[Row] rows
     cdef vector[vector[int32_t]] ids  # By place.
-    cdef vector[int32_t] scratch[3]  # Room for its arguments. A commit takes it, and puts it back.
+    cdef vector[vector[int32_t]] scratch  # Room for a commit's arguments, which it puts back.
     cdef vector[int32_t] changed  # The rows that the diff being written has ids of.
     cdef uint32_t num_batches
 
@@ -123,6 +123,7 @@ cdef class BlockTable:
     cdef object __weakref__
 
     def __cinit__(self, max_rows, max_blocks, block_size, *, device, pad=0, max_tokens=None):
+        self.scratch.resize(3)
         rows = read_int(max_rows, "max_rows", 1, MAX_ROWS)
         self.block_size = read_int(block_size, "block_size", 1, MAX_COUNT)
         self.max_blocks = read_int(
