@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import sys
 from dataclasses import dataclass, field
 
@@ -24,73 +25,90 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def take(free: list[int], count: int) -> list[int]:
-    return [free.pop() for _ in range(count)]
-
-
 @dataclass
-class Sequence:
+class Request:
     row: int
-    pending: list[int]  # Tokens whose K and V are not in the cache yet.
-    num_cached: int = 0
+    tokens: list[int]  # The prompt, and then what is generated.
     generated: list[int] = field(default_factory=list)
+    cached_tokens: int = 0  # Of the prompt.
+    num_stored: int = 0  # Tokens whose K and V exist.
+    sequence: kv.Sequence | None = None  # While it has blocks on the device.
     parked: list[int] = field(default_factory=list)  # Its host blocks, while it is swapped out.
-
-    @property
-    def blocks_needed(self) -> int:
-        """For its next step."""
-        return blocks_for(self.num_cached + len(self.pending))
 
 
 class Engine:
-    """The runtime's side: it picks blocks and runs the model, and kvcuda does the rest."""
+    """The runtime's side: it schedules and runs the model, and kvcuda does the rest."""
 
     def __init__(
-        self, model: Llama, device: kv.Device, dtype: str, lengths: list[int], limit: int | None
+        self, model: Llama, device: kv.Device, lengths: list[int], args: argparse.Namespace
     ) -> None:
-        spec = kv.CacheSpec(model.num_layers, model.num_kv_heads, model.head_dim, BLOCK_SIZE, dtype)
-        needs = [blocks_for(length) for length in lengths]
+        shape = model.num_layers, model.num_kv_heads, model.head_dim
+        spec = kv.CacheSpec(*shape, BLOCK_SIZE, args.dtype)
+        needs, limit = [blocks_for(length) for length in lengths], args.gpu_blocks
         if limit is not None and limit < max(needs):
             raise ValueError(f"--gpu-blocks is {limit}, but one prompt alone may need {max(needs)}")
         self.model = model
         self.stream = device.stream()
         self.cache = kv.PagedCache(spec, min(sum(needs), limit or sum(needs)), device=device)
         self.table = kv.BlockTable(len(needs), max(needs), BLOCK_SIZE, device=device)
-        self.free_blocks = list(range(self.cache.num_blocks))
+        self.prefix = kv.PrefixCache(
+            self.cache,
+            model=args.model if args.disk is None else model.digest(),
+            disk=args.disk,
+            max_wait=math.inf,  # `schedule` asks only for blocks that are free, or soon will be.
+        )
         self.num_swaps = 0
         if self.cache.num_blocks < sum(needs):
             self.mover = kv.Mover(self.cache, kv.HostCache(spec, sum(needs), device=device))
             self.free_host_blocks = list(range(sum(needs)))
 
-    def schedule(self, unfinished: list[Sequence]) -> list[Sequence]:
-        """Run the oldest sequences that fit, and swap the others out."""
-        totals = np.cumsum([seq.blocks_needed for seq in unfinished])
+    def schedule(self, unfinished: list[Request]) -> list[Request]:
+        """Run the oldest requests that fit, and swap the others out."""
+        totals = np.cumsum([blocks_for(len(request.tokens)) for request in unfinished])
         count = np.count_nonzero(totals <= self.cache.num_blocks)
-        for seq in unfinished[count:]:
-            if blocks := self.table.blocks(seq.row):
-                seq.parked = take(self.free_host_blocks, len(blocks))
-                # The blocks are about to be reused, so the stream waits until they have been read.
-                self.stream.wait(
-                    self.mover.offload(blocks, seq.parked, stream=self.stream, request_id=seq.row)
-                )
-                self.release(seq)
-                self.num_swaps += 1
-        for seq in unfinished[:count]:
-            blocks = take(self.free_blocks, seq.blocks_needed - len(self.table.blocks(seq.row)))
-            self.table.append(seq.row, blocks)
-            if seq.parked:
-                targets = blocks[: len(seq.parked)]
-                self.stream.wait(
-                    self.mover.retrieve(seq.parked, targets, stream=self.stream, request_id=seq.row)
-                )
-                self.free_host_blocks += seq.parked
-                seq.parked = []
-        return unfinished[:count]
+        for request in unfinished[count:]:
+            if request.sequence:
+                self.swap_out(request, request.sequence.blocks)
+        batch = []
+        for request in unfinished[:count]:
+            batch.append(request)
+            if request.sequence:
+                first = request.sequence.extend(request.tokens[-1:])
+                self.table.append(request.row, request.sequence.blocks[first:])
+            else:
+                self.admit(request)
+                if not request.generated:
+                    break  # One new prompt a step, so that the next can reuse its blocks.
+        return batch
 
-    def step(self, batch: list[Sequence]) -> list[int]:
-        """Run every sequence's pending tokens, and return each one's next token."""
-        starts, counts = [seq.num_cached for seq in batch], [len(seq.pending) for seq in batch]
-        step = self.table.commit([seq.row for seq in batch], starts, counts, stream=self.stream)
+    def admit(self, request: Request) -> None:
+        self.stream.synchronize()  # Published blocks are hits once the stream has got past them.
+        request.sequence = sequence = self.prefix.open(request.tokens, stream=self.stream)
+        self.table.append(request.row, sequence.blocks)
+        if not request.parked:
+            request.num_stored = request.cached_tokens = sequence.num_cached
+            return
+        lost = slice(sequence.num_cached // BLOCK_SIZE, len(request.parked))
+        ends = request.parked[lost], sequence.blocks[lost]
+        self.stream.wait(self.mover.retrieve(*ends, stream=self.stream, request_id=request.row))
+        self.free_host_blocks += request.parked
+        request.parked = []
+
+    def swap_out(self, request: Request, blocks: list[int]) -> None:
+        request.parked = [self.free_host_blocks.pop() for _ in blocks]
+        # The blocks are about to be reused, so the stream waits until they have been read.
+        self.stream.wait(
+            self.mover.offload(blocks, request.parked, stream=self.stream, request_id=request.row)
+        )
+        self.release(request)
+        self.num_swaps += 1
+
+    def step(self, batch: list[Request]) -> list[int]:
+        """Run the tokens that have no K and V yet, and return each request's next token."""
+        rows, starts = [each.row for each in batch], [each.num_stored for each in batch]
+        pending = [request.tokens[request.num_stored :] for request in batch]
+        counts = list(map(len, pending))
+        step = self.table.commit(rows, starts, counts, stream=self.stream)
 
         # An attention kernel would read these on the GPU. Ours is NumPy, so it fetches them.
         block_table, seq_lens = step.block_table.numpy(), step.seq_lens.numpy()
@@ -107,42 +125,43 @@ class Engine:
             keys, values = (np.split(part.numpy(), context_ends[:-1]) for part in found)
             return np.concatenate(list(map(attend, np.split(q, query_ends[:-1]), keys, values)))
 
-        tokens = np.concatenate([seq.pending for seq in batch])
         positions = np.concatenate(list(map(np.arange, starts, seq_lens)))
-        logits = self.model.forward(tokens, positions, query_ends - 1, attention)
+        logits = self.model.forward(np.concatenate(pending), positions, query_ends - 1, attention)
+        for request in batch:
+            request.num_stored = len(request.tokens)
+            if request.sequence:
+                request.sequence.publish(request.num_stored)
         return [int(token) for token in logits.argmax(axis=-1)]
 
-    def release(self, seq: Sequence) -> None:
-        self.free_blocks += self.table.blocks(seq.row)
-        self.table.clear(seq.row)
+    def release(self, request: Request) -> None:
+        if request.sequence:
+            request.sequence.close()
+        request.sequence = None
+        self.table.clear(request.row)
 
 
 def generate(
-    model: Llama,
-    prompts: list[list[int]],
-    max_new_tokens: int,
-    device: kv.Device,
-    dtype: str,
-    gpu_blocks: int | None,
-) -> list[list[int]]:
-    """Each prompt's new tokens, with the end token if it came."""
-    lengths = [len(prompt) + max(max_new_tokens - 1, 0) for prompt in prompts]
-    engine = Engine(model, device, dtype, lengths, gpu_blocks)  # The last token is never stored.
-    sequences = [Sequence(row, prompt) for row, prompt in enumerate(prompts)]
-    unfinished = list(sequences) if max_new_tokens else []
-    while unfinished:
-        batch = engine.schedule(unfinished)
-        for seq, token in zip(batch, engine.step(batch), strict=True):
-            seq.num_cached += len(seq.pending)
-            seq.pending = [token]
-            seq.generated.append(token)
-            if token in model.end_tokens or len(seq.generated) == max_new_tokens:
-                engine.release(seq)
-                unfinished.remove(seq)
+    model: Llama, prompts: list[list[int]], device: kv.Device, args: argparse.Namespace
+) -> list[Request]:
+    """A request's generated tokens have the end token, if it came."""
+    # The last token is never stored.
+    lengths = [len(prompt) + max(args.max_new_tokens - 1, 0) for prompt in prompts]
+    engine = Engine(model, device, lengths, args)
+    requests = [Request(row, prompt) for row, prompt in enumerate(prompts)]
+    unfinished = list(requests) if args.max_new_tokens else []
+    with engine.prefix:  # Its end finishes the writes to the disk.
+        while unfinished:
+            batch = engine.schedule(unfinished)
+            for request, token in zip(batch, engine.step(batch), strict=True):
+                request.tokens.append(token)
+                request.generated.append(token)
+                if token in model.end_tokens or len(request.generated) == args.max_new_tokens:
+                    engine.release(request)
+                    unfinished.remove(request)
     engine.cache.check()
-    if gpu_blocks:
+    if args.gpu_blocks:
         print(f"swaps: {engine.num_swaps}", file=sys.stderr)
-    return [seq.generated for seq in sequences]
+    return requests
 
 
 def encode(model: Llama, prompt: str, max_new_tokens: int) -> list[int]:
@@ -168,7 +187,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--gpu-blocks", type=int, metavar="N", help="the cache's size; swap sequences to fit")
-    add("--json", action="store_true", help='print {"prompt", "token_ids"}, a line a prompt')
+    add("--disk", metavar="DIR", help="keep K and V there, and reuse those of earlier runs")
+    add("--json", action="store_true", help='print {"prompt", "token_ids", "cached_tokens"} lines')
     args = parser.parse_args()
     if args.max_new_tokens < 0:
         parser.error(f"--max-new-tokens is {args.max_new_tokens}, but must be 0 or more")
@@ -189,12 +209,13 @@ def main() -> None:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
     try:
         prompts = [encode(model, prompt, args.max_new_tokens) for prompt in args.prompt]
-        results = generate(model, prompts, args.max_new_tokens, device, args.dtype, args.gpu_blocks)
+        results = generate(model, prompts, device, args)
     except (MemoryError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    for prompt, tokens in zip(args.prompt, results, strict=True):
+    for prompt, request in zip(args.prompt, results, strict=True):
+        tokens, cached = request.generated, request.cached_tokens
         if args.json:
-            print(json.dumps({"prompt": prompt, "token_ids": tokens}))
+            print(json.dumps({"prompt": prompt, "token_ids": tokens, "cached_tokens": cached}))
         else:
             print(prompt + model.tokenizer.decode(tokens), end="\n\n")
 

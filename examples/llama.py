@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,13 +47,22 @@ class Llama:
         with reading(folder / "tokenizer.json") as path:
             self.tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
         self._weights: dict[str, Array] = {}
-        for shard in sorted(folder.glob("model*.safetensors")):
+        self._folder, self._shards = folder, sorted(folder.glob("model*.safetensors"))
+        for shard in self._shards:
             with reading(shard):
                 for name, weight in load_file(shard).items():
                     short = name.removeprefix("model.").removesuffix(".weight")
                     self._weights[short] = weight.astype(np.float32)
         if f"layers.{self.num_layers - 1}.mlp.down_proj" not in self._weights:
             raise ValueError(f"model*.safetensors do not hold {self.num_layers} layers")
+
+    def digest(self) -> str:
+        """A name that changes with the weights, which a folder's name need not."""
+        whole = hashlib.sha256()
+        for path in self._folder / "config.json", *self._shards:
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return f"llama@{whole.hexdigest()}"
 
     def _read_config(self, config: dict[str, Any]) -> None:
         kind = config["model_type"]

@@ -4,7 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
+
+import kvcuda as kv
 
 from .helpers import ROOT, run_python
 
@@ -95,6 +97,27 @@ def test_swapping_gives_the_same_tokens(dev, tiny):
     assert int(tight.stderr.split("swaps:")[1]) > 0
 
 
+def test_prefixes_are_reused_within_a_run_and_across_runs(dev, tiny, tmp_path):
+    prompts = ["paged" * 8 + "cache", "paged" * 8 + "blocks" * 2, "paged" * 6 + "kv"] * 2
+    device = "--device", "cpu" if dev.ordinal is None else 0
+
+    def run(model, *flags):
+        result = run_generate(*device, "--model", model, *flags, prompts=prompts)
+        assert result.returncode == 0, result.stderr
+        lines = [json.loads(line) for line in result.stdout.splitlines()]
+        return [line["token_ids"] for line in lines], [line["cached_tokens"] for line in lines]
+
+    alone = [tokens_of(kv.Device("cpu"), [prompt], "--model", tiny)[0] for prompt in prompts[:3]]
+    disk = "--disk", tmp_path / "kv"
+    assert run(tiny, *disk) == (alone * 2, [0, 32, 16, 32, 48, 16])
+    assert run(tiny, *disk, "--gpu-blocks=8") == (alone * 2, [32, 48, 16] * 2)
+
+    retrained = shutil.copytree(tiny, tmp_path / "model")
+    weights = load_file(tiny / "model.safetensors")
+    save_file({name: -weight for name, weight in weights.items()}, retrained / "model.safetensors")
+    assert run(retrained, *disk)[1][0] == 0
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
     flags = ["paged", "cache"], "--model", tiny, "--dtype", dtype
@@ -109,6 +132,7 @@ def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
         (["--prompt=b", "--max-new-tokens=400"], "passes the model's 400"),
         (["--max-new-tokens=-1"], "must be 0 or more"),
         (["--prompt=b", "--gpu-blocks=1"], "alone may need 2"),
+        (["--prompt=b", "--disk=/dev/null/kv"], "cannot store blocks in"),
         (["--device=gpu"], "device must be"),
         (["--model=./nowhere"], "no such folder"),
     ],
