@@ -59,10 +59,15 @@ class Tier(Storage):
         self.size += count
 
     def shrink(self, count: int) -> int:
-        """Remove up to `count` idle slots, the coldest slab's first, and return how many."""
+        """Remove up to `count` idle slots, a slab at a time, and return how many."""
         heat = {slot: rank for rank, slot in enumerate(self.ledger.retirable())}
-        slabs = [slab for slab in self._slabs if slab.in_use]
-        slabs.sort(key=lambda slab: max(heat.get(slot, math.inf) for slot in slab.in_use))
+
+        def turn(slab: Slab) -> tuple[bool, bool, float]:
+            """Only an empty slab gives memory back, so one that is part empty precedes the cold."""
+            hottest = max(heat.get(slot, math.inf) for slot in slab.in_use)
+            return hottest == math.inf, len(slab.in_use) == len(slab.slots), hottest
+
+        slabs = sorted((slab for slab in self._slabs if slab.in_use), key=turn)
         doomed: list[int] = []
         for slab in slabs:
             idle = sorted(heat.keys() & slab.in_use, key=heat.__getitem__)[: count - len(doomed)]
