@@ -36,7 +36,7 @@ class SlotStats:
 
     hits: int  # It had a slot, which may have been loading still.
     misses: int  # It was loaded into a slot.
-    bypasses: int  # It was loaded into a temporary buffer.
+    bypasses: int  # A temporary buffer served it.
     prefetches: int  # Loads that `prefetch` started.
     host_hits: int  # Loads of any kind that the host tier served.
     wait_seconds: float  # The time that `lease` blocked for loads.
@@ -49,7 +49,6 @@ class Plan(NamedTuple):
     claims: list[Claim]
     loads: list[Load]
     num_misses: int
-    num_bypasses: int
 
 
 class SlotCache:
@@ -84,6 +83,7 @@ class SlotCache:
         self._lock = threading.Lock()  # Never held while a load runs or an event is awaited.
         self._threads = ThreadPoolExecutor(self._num_threads, "kvcuda-load")
         self._pins: dict[Hashable, Claim] = {}
+        self._pinning: list[dict[Hashable, int]] = []  # The slots of each `pin` that is loading.
         self._wanted: OrderedDict[Hashable, None] = OrderedDict()  # Prefetches yet to start.
         self._num_prefetchers = self._hits = self._misses = self._bypasses = self._prefetches = 0
         self._wait_seconds = 0.0
@@ -109,7 +109,12 @@ class SlotCache:
             cached, temporary = self._cached, self._temporary
             cached.ledger.reap(False)
             claim = cached.ledger.claim()
-            if keys and claim.match(keys) == len(keys) and not claim.arrivals:
+            try:
+                num_found = claim.match(keys)
+            except BaseException:
+                claim.release()  # Or the traceback would keep it.
+                raise
+            if keys and num_found == len(keys) and not claim.arrivals:
                 claim.count_hits()
                 self._hits += len(keys)
                 tenure.claims.append(claim)
@@ -117,16 +122,17 @@ class SlotCache:
             claim.release()
             plan = self._plan(keys, self._max_bypasses)
             places = [plan.places[key] for key in keys]
-            self._hits += len(keys) - plan.num_misses - plan.num_bypasses
+            num_bypasses = sum(place < 0 for place in places)
+            self._hits += len(keys) - plan.num_misses - num_bypasses
             self._misses += plan.num_misses
-            self._bypasses += plan.num_bypasses
+            self._bypasses += num_bypasses
         start = time.perf_counter()
         for event in self._finish(plan):
             tenure.stream.wait(event)
         with self._lock:
             self._wait_seconds += time.perf_counter() - start
         tenure.claims.extend(plan.claims)
-        if plan.num_bypasses:
+        if num_bypasses:
             self._warn_once(
                 f"all {cached.size:,} slots of a SlotCache are busy, so it is serving keys from "
                 "temporary buffers without caching them; give it more slots"
@@ -142,13 +148,14 @@ class SlotCache:
         self._device._backend.check_process()
         with self._lock:
             self._require_open()
-            claim = self._cached.ledger.claim()
-            for key in unique[: self._cached.size]:  # Any more would evict those.
+            claim, room = self._cached.ledger.claim(), self._cached.size - len(self._pins)
+            unpinned = [key for key in unique if key not in self._pins]
+            for key in unpinned[:room]:  # Any more would evict those.
                 if not claim.match([key]):
                     self._wanted[key] = None
             claim.refresh()
             claim.release()
-            while len(self._wanted) > self._cached.size:
+            while len(self._wanted) > room:
                 self._wanted.popitem(last=False)
             while self._num_prefetchers < min(len(self._wanted), max(self._num_threads // 2, 1)):
                 self._start(self._prefetch_wanted)
@@ -158,15 +165,19 @@ class SlotCache:
         """Load keys, and keep them until `unpin`: all of them, or an error and none."""
         keys = _list_keys(keys)
         with self._lock:
-            plan, claim = self._plan(keys, None), self._cached.ledger.claim
-            new = {key: claim([slot]) for key, slot in plan.places.items() if key not in self._pins}
-            self._pins |= new
+            plan = self._plan(keys, None)
+            self._pinning.append(plan.places)
         try:
             self._finish(plan)
-        except BaseException:
-            self.unpin(list(new))
-            raise
-        plan.claims[0].release()
+            with self._lock:  # Only now, so that a failure has no pins to take from other calls.
+                self._require_open()
+                for key, slot in plan.places.items():
+                    if key not in self._pins:
+                        self._pins[key] = self._cached.ledger.claim([slot])
+        finally:
+            plan.claims[0].release()
+            with self._lock:
+                self._pinning.remove(plan.places)
 
     def unpin(self, keys: Iterable[Hashable]) -> None:
         """Let keys be evicted again. Pins do not nest, and a key with none is ignored."""
@@ -180,7 +191,7 @@ class SlotCache:
         with self._lock:
             self._require_open()
             self._wanted.clear()
-            self._cached.ledger.clear(self._pins)
+            self._cached.ledger.clear(set(self._pins).union(*self._pinning))
             self._loader.clear()
 
     def shrink(self, count: int, *, tier: TierName = "device") -> int:
@@ -205,7 +216,7 @@ class SlotCache:
             self._tiers(tier)[0].grow(count)
 
     def close(self) -> None:
-        """Wait for the loads under way, and let the memory go once the last lease has ended."""
+        """Wait for background loads, and let the memory go once the last lease has ended."""
         with self._lock:
             self._closed = True
             self._wanted.clear()
@@ -275,10 +286,13 @@ class SlotCache:
             return self._loader.host, self._loader.staging
         raise ValueError(f'tier must be "device" or "host", not {name!r}')
 
+    def _all_tiers(self) -> tuple[Tier, ...]:
+        return self._cached, self._temporary, self._loader.host, self._loader.staging
+
     def _reap(self) -> None:
         self._timeline.sweep()
         end_postponed()
-        for tier in self._cached, self._temporary, self._loader.host, self._loader.staging:
+        for tier in self._all_tiers():
             tier.ledger.reap()
 
     def _plan(self, keys: list[Hashable], max_bypasses: int | None) -> Plan:
@@ -306,7 +320,7 @@ class SlotCache:
         claim.count_hits()
         places.update(zip(cached, claim.slots(), strict=True))
         loads += found.arrivals
-        return Plan(places, [claim, borrowed], loads, num_misses, len(borrowed))
+        return Plan(places, [claim, borrowed], loads, num_misses)
 
     def _borrow(self, claim: Claim, count: int, limit: int | None) -> None:
         """Add temporary buffers to a claim."""
@@ -348,6 +362,9 @@ class SlotCache:
         except BaseException:
             for claim in plan.claims:
                 claim.release()
+            for load in plan.loads:
+                if not load.copied.done():  # After an interrupt. It holds a slot until it has run.
+                    self._start(load.run)
             raise
 
     def _prefetch_wanted(self) -> None:
