@@ -553,10 +553,10 @@ def test_a_miss_overtakes_prefetches(s, make, source, load_threads):
 def test_a_miss_has_at_most_one_prefetched_copy_ahead_of_it(s, make, source, monkeypatch):
     cache, queued, real = make(5), [], _tier.Tier.array
 
-    def array(tier, slot, keeper=None):
+    def array(tier, slot):
         if not tier.on_host:
             queued.append(slot)
-        return real(tier, slot, keeper)
+        return real(tier, slot)
 
     monkeypatch.setattr(_tier.Tier, "array", array)
     with hold(cache._loader.stream):

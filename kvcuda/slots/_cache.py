@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
-from ..core._ndarray import ndarray
 from ..core._warn import WarnOnce
-from ._lease import Lease, new_lease
+from ._lease import Lessor, list_keys
 from ._ledger import MAX_SLOTS, CacheFullError, Claim
 from ._loader import Held, Load, Loader, LoadFunction
 from ._tenure import Tenure, end_postponed
 from ._tier import Tier
 
 if TYPE_CHECKING:
-    from ..core._stream import Event, StreamLike
+    from ..core._stream import Event
 
 MAX_SLOT_BYTES = 1 << 40
 MAX_THREADS = 256
@@ -51,7 +49,7 @@ class Plan(NamedTuple):
     num_misses: int
 
 
-class SlotCache:
+class SlotCache(Lessor):
     """Keeps the bytes of the most recently used keys on the device. Any thread may use it.
 
     `load(key, out)` fills `out`, a NumPy uint8[slot_bytes] in pinned memory. It runs on the
@@ -79,13 +77,12 @@ class SlotCache:
         if not callable(load):
             raise TypeError(f"load must be a function of (key, out), not {type(load)}")
         self._device, self._load = Device(device), load
-        self._timeline = self._device._timeline
-        self._lock = threading.Lock()  # Never held while a load runs or an event is awaited.
+        super().__init__(self._device._timeline)
         self._threads = ThreadPoolExecutor(self._num_threads, "kvcuda-load")
         self._pins: dict[Hashable, Claim] = {}
         self._pinning: list[dict[Hashable, int]] = []  # The slots of each `pin` that is loading.
         self._wanted: OrderedDict[Hashable, None] = OrderedDict()  # Prefetches yet to start.
-        self._num_prefetchers = self._hits = self._misses = self._bypasses = self._prefetches = 0
+        self._num_prefetchers = self._misses = self._bypasses = self._prefetches = 0
         self._wait_seconds = 0.0
         self._warn_once = WarnOnce()
         self._closed = False
@@ -98,53 +95,12 @@ class SlotCache:
         self._cached, self._temporary = (Tier(device, slot_bytes, on_host=False) for _ in range(2))
         self._loader = Loader(device, slot_bytes, self._load, self._lock, self._num_threads + 2)
 
-    def lease(self, keys: Iterable[Hashable], *, stream: StreamLike = None) -> Lease:
-        """Hold the keys' bytes on the device for the work that is queued on `stream` from now on.
-
-        It blocks while `load` runs for the missing keys. The stream waits for their copies.
-        """
-        keys = keys if type(keys) is list else _list_keys(keys)
-        tenure = Tenure(self._timeline, stream, "a lease")
-        with self._lock:
-            cached, temporary = self._cached, self._temporary
-            cached.ledger.reap(False)
-            claim = cached.ledger.claim()
-            try:
-                num_found = claim.match(keys)
-            except BaseException:
-                claim.release()  # Or the traceback would keep it.
-                raise
-            if keys and num_found == len(keys) and not claim.arrivals:
-                claim.count_hits()
-                self._hits += len(keys)
-                tenure.claims.append(claim)
-                return new_lease(tenure, claim.slots(), cached, temporary)
-            claim.release()
-            plan = self._plan(keys, self._max_bypasses)
-            places = [plan.places[key] for key in keys]
-            num_bypasses = sum(place < 0 for place in places)
-            self._hits += len(keys) - plan.num_misses - num_bypasses
-            self._misses += plan.num_misses
-            self._bypasses += num_bypasses
-        start = time.perf_counter()
-        for event in self._finish(plan):
-            tenure.stream.wait(event)
-        with self._lock:
-            self._wait_seconds += time.perf_counter() - start
-        tenure.claims.extend(plan.claims)
-        if num_bypasses:
-            self._warn_once(
-                f"all {cached.size:,} slots of a SlotCache are busy, so it is serving keys from "
-                "temporary buffers without caching them; give it more slots"
-            )
-        return new_lease(tenure, places, cached, temporary)
-
     def prefetch(self, keys: Iterable[Hashable]) -> None:
         """Load keys in the background, in this order, behind any miss. It never waits.
 
         It is a hint: a key is skipped if every slot is busy at its turn, or its `load` raises.
         """
-        unique = list(dict.fromkeys(_list_keys(keys)))
+        unique = list(dict.fromkeys(list_keys(keys)))
         self._device._backend.check_process()
         with self._lock:
             self._require_open()
@@ -163,7 +119,7 @@ class SlotCache:
 
     def pin(self, keys: Iterable[Hashable]) -> None:
         """Load keys, and keep them until `unpin`: all of them, or an error and none."""
-        keys = _list_keys(keys)
+        keys = list_keys(keys)
         with self._lock:
             plan = self._plan(keys, None)
             self._pinning.append(plan.places)
@@ -181,7 +137,7 @@ class SlotCache:
 
     def unpin(self, keys: Iterable[Hashable]) -> None:
         """Let keys be evicted again. Pins do not nest, and a key with none is ignored."""
-        unique = set(_list_keys(keys))
+        unique = set(list_keys(keys))
         with self._lock:
             for key in unique & self._pins.keys():
                 self._pins.pop(key).release()
@@ -224,6 +180,9 @@ class SlotCache:
         with self._lock:
             host_hits = self._loader.host_hits
             self._pins.clear()
+            self._reap()
+            for tier in self._all_tiers():  # A failed load's traceback may be keeping them alive.
+                tier.shrink(tier.size)
             self._start_empty(self.slot_bytes)
             self._loader.host_hits = host_hits
         self._timeline.sweep()
@@ -294,6 +253,28 @@ class SlotCache:
         end_postponed()
         for tier in self._all_tiers():
             tier.ledger.reap()
+
+    def _find_places(self, keys: list[Hashable], tenure: Tenure) -> list[int]:
+        """The rest of a `lease` that has keys to load or to wait for."""
+        with self._lock:
+            plan = self._plan(keys, self._max_bypasses)
+            places = [plan.places[key] for key in keys]
+            num_bypasses = sum(place < 0 for place in places)
+            self._hits += len(keys) - plan.num_misses - num_bypasses
+            self._misses += plan.num_misses
+            self._bypasses += num_bypasses
+        start = time.perf_counter()
+        for event in self._finish(plan):
+            tenure.stream.wait(event)
+        with self._lock:
+            self._wait_seconds += time.perf_counter() - start
+        tenure.claims.extend(plan.claims)
+        if num_bypasses:
+            self._warn_once(
+                f"all {self.num_slots:,} slots of a SlotCache are busy, so it is serving keys from "
+                "temporary buffers without caching them; give it more slots"
+            )
+        return places
 
     def _plan(self, keys: list[Hashable], max_bypasses: int | None) -> Plan:
         """Take a place for every key, or raise and change nothing. Needs the lock."""
@@ -385,13 +366,3 @@ class SlotCache:
             self._wanted.clear()
             self._num_prefetchers -= 1
             return None
-
-
-def _list_keys(keys: Any) -> list[Hashable]:
-    if isinstance(keys, ndarray):
-        keys = keys.numpy()
-    if hasattr(keys, "tolist"):
-        keys = keys.tolist()
-    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
-        raise TypeError(f"keys must be a list of keys, not {keys!r}")
-    return list(keys)

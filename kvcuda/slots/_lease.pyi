@@ -1,10 +1,23 @@
+import threading
+from collections.abc import Hashable, Iterable
 from typing import Self, final
 
 from ..core._ndarray import ndarray
-from ._storage import Storage
-from ._tenure import Tenure
+from ..core._stream import StreamLike, Timeline
+from ._tier import Tier
 
-def new_lease(tenure: Tenure, places: list[int], cached: Storage, temporary: Storage) -> Lease: ...
+def list_keys(keys: Iterable[Hashable]) -> list[Hashable]: ...
+
+class Lessor:
+    _cached: Tier
+    _temporary: Tier
+    _hits: int
+    def __init__(self, timeline: Timeline) -> None: ...
+    @property
+    def _timeline(self) -> Timeline: ...
+    @property
+    def _lock(self) -> threading.Lock: ...
+    def lease(self, keys: Iterable[Hashable], *, stream: StreamLike = None) -> Lease: ...
 
 @final
 class Lease:

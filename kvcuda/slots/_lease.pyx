@@ -1,24 +1,81 @@
-"""The handle to leased slots."""
+"""Leasing keys that have slots, and the handle to leased slots."""
+
+import threading
+from collections.abc import Iterable
 
 cimport cython
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
 
 from ..core._copy cimport copy, copy_strided
 from ..core._dtypes cimport DType, as_dtype
 from ..core._ndarray cimport alias, ndarray
+from ..core._stream cimport Timeline
 from ..core._view cimport DEVICE, PINNED, View
+from ._ledger cimport Claim
 from ._storage cimport Storage
 from ._tenure cimport Tenure
 
 cdef DType ADDRESS = as_dtype("uint64")
 
 
-def new_lease(Tenure tenure, list places, Storage cached, Storage temporary):
-    """A place is a slot of `cached`, or the complement of a slot of `temporary`."""
-    cdef Lease lease = Lease.__new__(Lease)
-    lease.tenure, lease.places, lease.cached, lease.temporary = tenure, places, cached, temporary
-    tenure.operands.append((cached, temporary))
-    return lease
+def list_keys(keys):
+    if isinstance(keys, ndarray):
+        keys = keys.numpy()
+    if hasattr(keys, "tolist"):
+        keys = keys.tolist()
+    if isinstance(keys, (str, bytes)) or not isinstance(keys, Iterable):
+        raise TypeError(f"keys must be a list of keys, not {keys!r}")
+    return list(keys)
+
+
+cdef class Lessor:
+    """The base of SlotCache. It serves hits, and leaves the rest to `_find_places`."""
+
+    cdef readonly Timeline _timeline
+    cdef readonly object _lock  # Never held while a load runs or an event is awaited.
+    cdef object acquire, release
+    cdef public Storage _cached, _temporary
+    cdef public int64_t _hits
+
+    def __init__(self, Timeline timeline not None):
+        self._timeline, self._lock = timeline, threading.Lock()
+        self.acquire, self.release = self._lock.acquire, self._lock.release
+
+    def lease(self, keys, *, stream=None):
+        """Hold the keys' bytes on the device for the work that is queued on `stream` from now on.
+
+        It blocks while `load` runs for the missing keys. The stream waits for their copies.
+        """
+        cdef list listed = keys if type(keys) is list else list_keys(keys)
+        cdef Lease lease = Lease.__new__(Lease)
+        lease.tenure = Tenure.__new__(Tenure, self._timeline, stream, "a lease")
+        self.acquire()
+        try:
+            lease.cached, lease.temporary = self._cached, self._temporary
+            lease.tenure.operands.append(lease.cached)
+            claim = self.claim_all(listed)
+        finally:
+            self.release()
+        if claim is None:
+            lease.tenure.operands.append(lease.temporary)
+            lease.places = self._find_places(listed, lease.tenure)
+        else:
+            lease.tenure.claims.append(claim)
+            lease.places = claim.held
+        return lease
+
+    cdef Claim claim_all(self, list keys):
+        """A claim on the keys' slots, or None unless all are filled."""
+        ledger = self._cached.ledger
+        ledger.reap(False)
+        claim = ledger.new_claim()
+        claim.held.reserve(len(keys))
+        if not keys or claim.match(keys) < len(keys) or claim.arrivals:
+            return None
+        claim.count_hits()
+        self._hits += len(keys)
+        return claim
 
 
 @cython.final
@@ -26,7 +83,8 @@ cdef class Lease:
     """Slots that keep their bytes for all work queued on its stream before it is released."""
 
     cdef Tenure tenure
-    cdef list places, views
+    cdef vector[int32_t] places  # A slot of `cached`, or the complement of one of `temporary`.
+    cdef list views
     cdef Storage cached, temporary
     cdef ndarray table
     cdef object __weakref__
@@ -41,7 +99,7 @@ cdef class Lease:
         self.require_held()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, _type, _error, _traceback, /):
         self.release()
 
     cpdef release(self):
@@ -57,7 +115,7 @@ cdef class Lease:
     @property
     def slots(self):
         """Each key's slot, or -1 where a temporary buffer serves it."""
-        return [max(<int32_t>place, -1) for place in self.places]
+        return [max(place, -1) for place in self.places]
 
     @property
     def arrays(self):
@@ -66,8 +124,8 @@ cdef class Lease:
         self.require_held()
         if self.views is None:
             self.views = [
-                self.cached.array(place, self.tenure) if place >= 0
-                else self.temporary.array(~place, self.tenure)
+                self.cached.lend(place, self.tenure) if place >= 0
+                else self.temporary.lend(~place, self.tenure)
                 for place in self.places
             ]
         return self.views
@@ -86,12 +144,13 @@ cdef class Lease:
         cdef int32_t place
         stream, pool = self.tenure.stream, self.cached.pool
         stream._refuse_capture("the first use of a lease's addresses")
-        staged.allocate_flat(pool, len(self.places), ADDRESS, PINNED)
-        table.allocate_flat(pool, len(self.places), ADDRESS, DEVICE)
-        for i, place in enumerate(self.places):
+        staged.allocate_flat(pool, self.places.size(), ADDRESS, PINNED)
+        table.allocate_flat(pool, self.places.size(), ADDRESS, DEVICE)
+        for i in range(self.places.size()):
+            place = self.places[i]
             storage = self.cached if place >= 0 else self.temporary
-            (<char**>staged.data)[<Py_ssize_t>i] = storage.addresses[max(place, ~place)]
-        if self.places and pool.timeline.backend.can_map:
+            (<char**>staged.data)[i] = storage.addresses[max(place, ~place)]
+        if self.places.size() and pool.timeline.backend.can_map:
             copy_strided(table, staged, stream)  # A kernel, since a copy would queue behind loads.
         else:
             copy(table, staged, stream)

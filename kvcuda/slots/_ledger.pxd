@@ -6,6 +6,9 @@ from ..core._stream cimport Event
 from ._policy cimport Policy
 
 
+cdef class Claim
+
+
 cdef struct Entry:
     int32_t references  # Claims, and children that are referenced.
     int32_t holders  # Claims that `reap` has not seen released.
@@ -27,6 +30,8 @@ cdef class Ledger:
     cdef dict waiting  # By stream: released claims, oldest first.
     cdef readonly int64_t size, num_held
 
+    cdef Claim new_claim(self)
+    cpdef reap(self, bint poll=*)
     cdef void hold(self, int32_t slot, int32_t change) noexcept
     cdef void refer(self, int32_t slot) noexcept
     cdef void unrefer(self, int32_t slot) noexcept
@@ -47,4 +52,6 @@ cdef class Claim:
 
     cdef Ledger owner(self)
     cdef void add(self, int32_t slot) noexcept
+    cpdef Py_ssize_t match(self, list keys, Py_ssize_t start=*, stop=*) except -1
+    cpdef count_hits(self)
     cpdef release(self, Event event=*)

@@ -63,15 +63,19 @@ cdef class Ledger:
 
     def claim(self, slots=()):
         """A claim on these slots, which another claim must hold."""
-        cdef Claim claim = Claim.__new__(Claim)
-        claim.ledger, claim.arrivals = self, []
+        claim = self.new_claim()
         for slot in slots:
             if not self.entries.at(slot).references:
                 raise RuntimeError(f"slot {slot} is not held, so it cannot be shared")
             claim.add(slot)
         return claim
 
-    def reap(self, bint poll=True):
+    cdef Claim new_claim(self):
+        cdef Claim claim = Claim.__new__(Claim)
+        claim.ledger, claim.arrivals = self, []
+        return claim
+
+    cpdef reap(self, bint poll=True):
         """Give up the references of finished claims. Without `poll`, the device is not asked."""
         cdef Claim claim
         for slot in self.dropped:
@@ -85,16 +89,17 @@ cdef class Ledger:
                     self.hold(slot, -1)
                 if claim.until is None:
                     self.settle(claim)
-                elif claim.until.stream in self.waiting:
-                    self.waiting[claim.until.stream].append(claim)
+                elif (queue := self.waiting.get(claim.until.stream)) is not None:
+                    queue.append(claim)
                 else:
                     self.waiting[claim.until.stream] = deque([claim])
-        for stream in list(self.waiting):
-            queue = self.waiting[stream]
+        cdef bint emptied = False
+        for queue in self.waiting.values():
             while queue and has_ended(queue[0], poll):
                 self.settle(queue.popleft())
-            if not queue:
-                del self.waiting[stream]
+            emptied |= not queue
+        if emptied:
+            self.waiting = {stream: queue for stream, queue in self.waiting.items() if queue}
 
     def oldest_event(self):
         """An event that `reap` is waiting for, or None."""
@@ -136,7 +141,7 @@ cdef class Ledger:
             if self.entries[slot].named and not self.entries[slot].references:
                 idle.push_back(pair[int64_t, int32_t](self.policy.uses[slot].stamp, slot))
         sort(idle.begin(), idle.end())
-        return [*self.unused, *[entry.second for entry in idle]]
+        return [slot for slot in self.unused] + [entry.second for entry in idle]
 
     def retire(self, slots):
         """Take slots out of use. They have no references and no children."""
@@ -272,7 +277,7 @@ cdef class Claim:
         cdef Py_ssize_t end = self.held.size() if stop is None else stop
         return [self.held.at(i) for i in range(start, end)]
 
-    def match(self, list keys, Py_ssize_t start=0, stop=None):
+    cpdef Py_ssize_t match(self, list keys, Py_ssize_t start=0, stop=None) except -1:
         """Add the slots of `keys[start:stop]`, up to the first miss, and return its position."""
         ledger = self.owner()
         cdef Py_ssize_t i, end = len(keys) if stop is None else stop
@@ -311,7 +316,7 @@ cdef class Claim:
 
     def split(self, Py_ssize_t position):
         """Move the slot at a position into a claim of its own."""
-        cdef Claim other = self.owner().claim()
+        cdef Claim other = self.owner().new_claim()
         other.held.push_back(self.held.at(position))
         self.held.erase(self.held.begin() + position)
         return other
@@ -337,7 +342,7 @@ cdef class Claim:
                     ledger.entries[parent].children += 1
             parent = ledger.index[key]
 
-    def count_hits(self):
+    cpdef count_hits(self):
         """Tell the policy that the keys of these slots were asked for."""
         ledger = self.owner()
         for slot in self.held:

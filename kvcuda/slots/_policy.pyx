@@ -43,7 +43,8 @@ cdef class Policy:
 
     cdef void offer(self, int32_t slot) noexcept:
         use = &self.uses[slot]
-        self.candidates[use.rank].insert(pair[int64_t, int32_t](use.stamp, slot))
+        candidates = &self.candidates[use.rank]
+        candidates.insert(candidates.end(), pair[int64_t, int32_t](use.stamp, slot))  # A hint.
 
     cdef void withdraw(self, int32_t slot) noexcept:
         use = &self.uses[slot]

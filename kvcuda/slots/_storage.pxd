@@ -3,13 +3,15 @@ from libcpp.vector cimport vector
 
 from ..core._memory cimport Pool
 from ..core._ndarray cimport ndarray
+from ._ledger cimport Ledger
 
 
 cdef class Storage:
     cdef Pool pool
+    cdef readonly Ledger ledger
     cdef readonly int64_t slot_bytes
     cdef readonly bint on_host
     cdef vector[char*] addresses  # By slot.
     cdef list owners
 
-    cpdef ndarray array(self, int32_t slot, keeper=*)
+    cdef ndarray lend(self, int32_t slot, keeper)

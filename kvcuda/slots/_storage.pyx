@@ -1,5 +1,7 @@
 """Where each slot of a tier is."""
 
+from libc.stdint cimport uintptr_t
+
 from ..core._dtypes cimport DType, as_dtype
 from ..core._memory cimport Pages, Pinning
 from ..core._view cimport DEVICE, PINNED
@@ -12,6 +14,7 @@ cdef class Storage:
 
     def __init__(self, Pool pool not None, int64_t slot_bytes, bint on_host):
         self.pool, self.slot_bytes, self.on_host, self.owners = pool, slot_bytes, on_host, []
+        self.ledger = Ledger()
 
     def assign(self, slots, int64_t stride_bytes, memory):
         """Lay a range of slots out in Pages or a Pinning, or with None let their memory go."""
@@ -24,16 +27,19 @@ cdef class Storage:
             self.addresses[slot] = address
             address += stride_bytes
 
-    cpdef ndarray array(self, int32_t slot, keeper=None):
+    cdef ndarray lend(self, int32_t slot, keeper):
         """A slot's bytes. The array keeps its memory alive, and `keeper` too."""
         cdef ndarray array = ndarray.__new__(ndarray)
         array.pool, array.element, array.owner = self.pool, BYTE, (self.owners[slot], keeper)
         array.place = PINNED if self.on_host else DEVICE
         array.data, array.rank = self.addresses[slot], 1
         array.extent[0], array.stride[0] = self.slot_bytes, 1
-        array.set_bounds()
+        array.low, array.high = <uintptr_t>array.data, <uintptr_t>array.data + self.slot_bytes
         return array
+
+    def array(self, int32_t slot):
+        return self.lend(slot, None)
 
     def numpy(self, int32_t slot):
         """A view of a slot on the host. It waits for nothing."""
-        return self.array(slot).host_array()
+        return self.lend(slot, None).host_array()

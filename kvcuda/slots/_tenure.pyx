@@ -57,7 +57,7 @@ cdef class Tenure:
             return False
         for claim in self.claims:
             (<Claim>claim).release(event)
-        self.claims, self.operands = [], []
+        del self.claims[:], self.operands[:]
         return True
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..core._device import Device
 from ..core._memory import PAGE_BYTES, Pages, Pinning
 from ..core._pinned import pin_fresh, require_host_room
-from ._ledger import MAX_SLOTS, Ledger
+from ._ledger import MAX_SLOTS
 from ._storage import Storage
 
 ALIGNMENT = 256
@@ -32,7 +32,6 @@ class Tier(Storage):
 
     def __init__(self, device: Device, slot_bytes: int, on_host: bool) -> None:
         super().__init__(device._pool, slot_bytes, on_host)
-        self.ledger = Ledger()
         self.size = 0
         self._device = device
         self._stride_bytes = slot_bytes + -slot_bytes % ALIGNMENT
