@@ -199,6 +199,7 @@ class PrefixCache:
     def flush(self) -> None:
         """Block until what has been published has reached the host and the disk, or was dropped."""
         self._tiers.require_open()
+        self._tiers.cache.device._backend.check_process()
         self._tiers.host.drain()
         if self._writer:
             self._writer.flush()
@@ -273,6 +274,7 @@ class PrefixCache:
         tokens = {tier: count * self._block_size for tier, count in blocks.items()}
         tokens["missed"] = seq.num_tokens - seq.num_cached
         with tiers.lock:
+            tiers.require_open()
             if blocks["disk"]:  # The Mover orders this after the retrieves that fill them.
                 tiers.write_through(keys, seq._blocks, found, tiers.idle_stream)
             if self._writer and found:

@@ -7,17 +7,23 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from itertools import takewhile
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..core._stream import Stream
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
 from ._disk import Disk, Entry
-from ._tiers import HostBlocks, Tiers
+from ._tiers import Tiers
 
 THREADS = 16
 MAX_PREFETCHES = 64
 
+T = TypeVar("T")
 Reads = list[Future[bool]]
 
 
@@ -38,9 +44,10 @@ class Reader:
         batches: deque[tuple[Claim, Reads]] = deque()
         try:
             while entries or batches:
-                if entries and (claim := self._take(min(len(entries), tiers.batch))):
-                    batch = [entries.popleft() for _ in range(len(claim))]
-                    batches.append((claim, self._read(batch, scratch, claim)))
+                if entries and (taken := self._take(min(len(entries), tiers.batch))):
+                    claim, views = taken
+                    batches.append((claim, []))
+                    self._read([entries.popleft() for _ in views], views, batches[-1][1])
                     continue
                 if not batches:  # Copies, or other threads, have all the scratch.
                     time.sleep(POLL_SECONDS)
@@ -48,6 +55,7 @@ class Reader:
                 claim, reads = batches[0]
                 if count := _count_good(reads):
                     with tiers.lock:
+                        tiers.require_open()
                         source = scratch.ledger.claim(claim.slots(0, count))
                         target = tiers.device.claim(blocks[depth : depth + count])
                         event = scratch.retrieve(source, target, keys, depth)
@@ -71,8 +79,14 @@ class Reader:
 
         if not self._prefetches.acquire(blocking=False):
             return None
-        future = self._prefetcher.submit(run)
-        future.add_done_callback(lambda _: self._prefetches.release())
+        future: Future[int] = Future()
+        try:
+            queued = self._prefetcher.submit(_once(future, run))
+        except RuntimeError:  # It is closed, or the main thread has returned.
+            self._prefetches.release()
+            return None
+        # Not on `future`: one that its caller cancels stays in the queue until its turn.
+        queued.add_done_callback(lambda _: self._prefetches.release())
         return future
 
     def close(self) -> None:
@@ -92,7 +106,9 @@ class Reader:
                     return
                 stop = min(end, depth + 3 * tiers.batch)
                 depth, kept, claim = tiers.make_room_on_host(keys, stop)
-            reads = self._read(self._disk.find(keys[depth:stop]), tiers.host, claim)
+                views = tiers.host.views(claim)
+            reads: Reads = []
+            self._read(self._disk.find(keys[depth:stop]), views, reads)
             count = _count_good(reads)
             with tiers.lock:
                 good = ledger.claim(claim.slots(0, count))
@@ -102,19 +118,40 @@ class Reader:
             if depth + count < stop:
                 return
 
-    def _take(self, count: int) -> Claim | None:
+    def _take(self, count: int) -> tuple[Claim, list[NDArray[np.uint8]]] | None:
         ledger = self._scratch.ledger
         with self._tiers.lock:
+            self._tiers.require_open()
             ledger.reap()
             if ledger.available < count:
                 return None
             claim = ledger.claim()
             claim.take(count)
-            return claim
+            return claim, self._scratch.views(claim)
 
-    def _read(self, entries: list[Entry], host: HostBlocks, claim: Claim) -> Reads:
-        pairs = zip(entries, host.views(claim), strict=False)
-        return [self._threads.submit(self._disk.read, entry, out) for entry, out in pairs]
+    def _read(self, entries: list[Entry], views: list[NDArray[np.uint8]], reads: Reads) -> None:
+        """A read joins `reads` before it starts, so that an interrupt cannot lose track of it."""
+        for entry, out in zip(entries, views, strict=False):
+            reads.append(Future())
+            read = _once(reads[-1], partial(self._disk.read, entry, out))
+            try:
+                self._threads.submit(read)
+            except RuntimeError:  # The main thread has returned, or no thread could be started.
+                read()
+
+
+def _once(future: Future[T], call: Callable[[], T]) -> Callable[[], None]:
+    """Fills `future` when it is first called. A pool may yet run a job that it has refused."""
+    first = threading.Lock()
+
+    def run() -> None:
+        if first.acquire(blocking=False) and future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+    return run
 
 
 def _count_good(reads: Reads) -> int:

@@ -93,6 +93,7 @@ class Sequence:
         tiers, keys, stream = self._tiers, self._chain.keys, self._tenure.stream
         stream._refuse_capture("publish()")
         with tiers.lock:
+            tiers.require_open()
             if self._generation != tiers.generation:  # Some of its KV is from the old weights.
                 return
             tiers.reap()

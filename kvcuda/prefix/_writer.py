@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import NamedTuple
 
 from ..core._stream import Event, Stream
@@ -42,6 +41,7 @@ class Writer:
         self._backlog = self._num_saved = 0
         self._warn_once = WarnOnce()
         self.num_dropped = 0
+        self.flush()  # Starts the thread, so that a job is never both refused and queued.
 
     def publish(
         self, keys: list[bytes], blocks: list[int], new: range, stream: Stream, ready: Event
@@ -66,7 +66,12 @@ class Writer:
             self._submit(Job(keys, end, end, self._scratch.ledger.claim(), None, True))
 
     def flush(self) -> None:
-        self._thread.submit(lambda: None).result()
+        try:
+            last = self._thread.submit(lambda: None)
+        except RuntimeError:  # It takes no more jobs, but may be finishing those that it has.
+            self._thread.shutdown()
+        else:
+            last.result()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -76,8 +81,12 @@ class Writer:
         return not self._backlog or self._backlog + num_keys + JOB_KEYS <= MAX_BACKLOG
 
     def _submit(self, job: Job) -> None:
-        with suppress(RuntimeError):  # The main thread has returned, and the writer with it.
+        try:
             self._thread.submit(self._run, job)
+        except RuntimeError:
+            self.num_dropped += job.end - job.first
+            self._warn_once("kvcuda is dropping writes to the disk: the main thread has returned")
+        else:
             self._backlog += job.end + JOB_KEYS
             self._num_saved += len(job.saved)
 
@@ -88,7 +97,7 @@ class Writer:
             depth = self._disk.depth(job.keys, job.end, used=job.is_hit)
             while depth < job.end and (count := self._write_batch(job, depth)):
                 depth += count
-        except (MemoryError, RuntimeError) as error:
+        except Exception as error:  # Nobody reads the job's future.
             self._warn_once(f"kvcuda is dropping writes to the disk: {error}")
         finally:
             with self._tiers.lock:

@@ -1,0 +1,196 @@
+"""A runtime in miniature, whose KV depends on every token so far, as a model's does."""
+
+import hashlib
+import textwrap
+from contextlib import contextmanager
+
+import numpy as np
+
+import kvcuda as kv
+from kvcuda.testing import hold
+
+from .helpers import ROOT, run_python
+
+N = 4  # Tokens a block.
+SPEC = kv.CacheSpec(num_layers=2, num_kv_heads=2, head_dim=8, block_size=N, dtype="float16")
+PATIENCE = 20  # Seconds after which a test gives up, so that it never hangs.
+
+
+def prompt(names):
+    """A block for each letter, and one more token, so that every block may be a hit."""
+    return [ord(name) * N + i for name in names for i in range(N)] + [0]
+
+
+def numbered(number, blocks):
+    """A prompt that shares no block with that of another number."""
+    return [1000 + number] * (blocks * N + 1)
+
+
+def kv_of(spec, tokens, weights):
+    """Random bits, as [tokens, layers, K or V, heads, head size]."""
+    state, rows = hashlib.shake_128(repr(weights).encode()), []
+    for token in tokens:
+        state.update(b"%d," % token)
+        rows.append(state.digest(spec.block_bytes // spec.block_size))
+    shape = len(tokens), spec.num_layers, 2, spec.num_kv_heads, spec.head_dim
+    return np.frombuffer(b"".join(rows), spec.dtype).reshape(shape)
+
+
+class Request:
+    """A sequence, and the KV that it should have."""
+
+    def __init__(self, cache, seq, tokens, weights, stream, num_computed):
+        self.cache, self.seq, self.tokens = cache, seq, list(tokens)
+        self.weights, self.stream, self.num_computed = weights, stream, num_computed
+
+    def slots(self, start, stop):
+        size, blocks = self.cache.spec.block_size, self.seq.blocks
+        return [blocks[i // size] * size + i % size for i in range(start, stop)]
+
+    def compute(self):
+        """Queues the KV that it lacks."""
+        start, self.num_computed = self.num_computed, len(self.tokens)
+        rows = kv_of(self.cache.spec, self.tokens, self.weights)[start:]
+        slots = self.slots(start, len(self.tokens))
+        for layer in range(self.cache.spec.num_layers):
+            k, v = rows[:, layer, 0].copy(), rows[:, layer, 1].copy()
+            self.cache.store(layer, k, v, slots, stream=self.stream)
+        return self
+
+    def publish(self):
+        self.compute().seq.publish(len(self.tokens))
+        return self
+
+    def extend(self, tokens):
+        first = self.seq.extend(tokens)
+        self.tokens += tokens
+        self.compute()
+        return first
+
+    def fork(self):
+        seq = self.compute().seq.fork()
+        return Request(self.cache, seq, self.tokens, self.weights, self.stream, self.num_computed)
+
+    def gather(self):
+        """Queues a read of the KV so far, and returns a function that waits for it to check it."""
+        count, spec = self.num_computed, self.cache.spec
+        expected, slots = kv_of(spec, self.tokens[:count], self.weights), self.slots(0, count)
+        layers = range(spec.num_layers if count else 0)
+        found = [self.cache.gather(layer, slots, stream=self.stream) for layer in layers]
+
+        def check():
+            for layer, pair in enumerate(found):
+                for part, array in enumerate(pair):
+                    assert array.numpy().tobytes() == expected[:, layer, part].tobytes()
+
+        return check
+
+    def check(self):
+        self.gather()()
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.seq.close()
+
+
+class Engine:
+    """A cache and its PrefixCache. Sizes are in blocks, and so are the hits that it returns."""
+
+    def __init__(
+        self,
+        stream,
+        blocks=8,
+        host=0,
+        disk=None,
+        disk_blocks=256,
+        spec=SPEC,
+        layout="NHD",
+        null_block=None,
+        **options,
+    ):
+        options = {"model": "tiny@1", "max_wait": PATIENCE, **options}
+        self.stream, self.model = stream, options["model"]
+        self.cache = kv.PagedCache(
+            spec, blocks, device=stream.device, layout=layout, null_block=null_block
+        )
+        self.prefix = kv.PrefixCache(
+            self.cache,
+            host_bytes=host * spec.block_bytes,
+            disk=disk,
+            disk_bytes=disk_blocks * spec.block_bytes,
+            **options,
+        )
+
+    def open(self, tokens, salt=None, stream=None):
+        stream = stream or self.stream
+        seq = self.prefix.open(tokens, salt, stream=stream)
+        return Request(self.cache, seq, tokens, (self.model, salt), stream, seq.num_cached)
+
+    def load(self, tokens, salt=None):
+        """Opens a prompt and checks its hits, but publishes nothing."""
+        with self.open(tokens, salt) as request:
+            request.check()
+        self.settle()
+        return request.seq.num_cached // self.cache.spec.block_size
+
+    def serve(self, tokens, salt=None, flush=True):
+        with self.open(tokens, salt) as request:
+            request.check().publish()
+        self.settle(flush)
+        return request.seq.num_cached // self.cache.spec.block_size
+
+    def lookup(self, tokens, salt=None):
+        return self.prefix.lookup(tokens, salt) // self.cache.spec.block_size
+
+    def empty_device(self):
+        """Takes every block, and overwrites it."""
+        with self.open([7] * self.prefix.num_free_blocks * N, "never published") as request:
+            request.compute()
+        self.stream.synchronize()
+
+    def reset(self, model=None):
+        self.prefix.reset(model)
+        self.model = model or self.model
+
+    def settle(self, flush=True):
+        self.stream.synchronize()
+        if flush:
+            self.prefix.flush()
+
+    @property
+    def hits(self):
+        """Blocks found so far on the device, the host and the disk."""
+        stats = self.prefix.stats
+        return stats.device_tokens // N, stats.host_tokens // N, stats.disk_tokens // N
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.prefix.close()
+
+
+@contextmanager
+def stalled(dev, direction):
+    """Holds up every "offload" or "retrieve" of a device, behind one whose stream is held."""
+    stream = dev.stream()
+    with kv.HostCache(SPEC, 1, device=dev) as host:
+        mover = kv.Mover(kv.PagedCache(SPEC, 1, device=dev), host)
+        with hold(stream):
+            getattr(mover, direction)([0], [0], stream=stream)
+            yield
+
+
+def block_files(folder):
+    """In the order in which they were written."""
+    return sorted(folder.glob("kvcuda-blocks/*.kv"))
+
+
+def run_child(script, folder=None, **options):
+    """Runs a script that has these helpers, a stream `s` of the host device, and `folder`."""
+    head = "from tests.prefix_helpers import *\ns = kv.Device('cpu').stream()\n"
+    script = f"{head}folder = {str(folder)!r}\n{textwrap.dedent(script)}"
+    return run_python("-c", script, path=ROOT, **options)
