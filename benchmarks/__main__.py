@@ -8,12 +8,13 @@ import platform
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import kvcuda as kv
 
 from . import RESULTS
 
-GROUPS = ["store", "table", "offload"]
+GROUPS = ["store", "table", "offload", "slots", "prefix"]
 
 
 def describe_machine() -> dict[str, str]:
@@ -33,7 +34,10 @@ def describe_machine() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {GROUPS}; default: all")
-    groups = parser.parse_args().groups or GROUPS
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="for the prefix hit ratios")
+    parser.add_argument("--disk", type=Path, metavar="DIR", help="where prefix may write 4 GiB")
+    args = parser.parse_args()
+    groups = args.groups or GROUPS
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     try:
@@ -46,11 +50,12 @@ def main() -> None:
         sys.exit(f"The benchmarks need a GPU. {error}")
 
     for group, module in modules.items():
-        figures, raw = module.measure()
+        figures, raw = (
+            module.measure(args.trace, args.disk) if group == "prefix" else module.measure()
+        )
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        kept = {k: v for k, v in results.get("figures", {}).items() if k.split(".")[0] != group}
         fresh = {f"{group}.{name}": round(value, 4) for name, value in figures.items()}
-        results["figures"] = dict(sorted((kept | fresh).items()))
+        results["figures"] = dict(sorted((results.get("figures", {}) | fresh).items()))
         results.setdefault("runs", {})[group] = {"machine": machine, "raw": raw}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         for name, value in fresh.items():

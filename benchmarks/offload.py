@@ -1,7 +1,6 @@
 """Offload and retrieve against plain pinned copies, and SGLang's and vLLM's kernels."""
 
 import time
-from collections.abc import Callable, Mapping
 from statistics import median
 from typing import Any
 
@@ -13,43 +12,10 @@ from vllm.v1.kv_offload.cpu.swap_blocks_triton import swap_blocks_batch
 
 import kvcuda as kv
 
-from .timing import Result, require_equal, shared_stream
+from .timing import GIB, Link, Result, Work, milliseconds, require_equal, shared_stream
 
-GIB, URGENT_BYTES = 2**30, 16 << 20
+URGENT_BYTES = 16 << 20
 LAYERS, BLOCK_SIZE, HEAD_DIM = 32, 16, 128
-
-Work = Callable[[], Any]  # It queues work, and returns what must be waited for.
-
-
-def milliseconds(rivals: Mapping[str, Work], turns: int = 5) -> dict[str, float]:
-    """GPU time from before the call until all that it returns has ended."""
-    stream = shared_stream()
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(1 + turns):
-        for name, work in rivals.items():
-            stream.device.synchronize()
-            start = stream.record(timing=True)
-            for awaited in work() or ():
-                stream.wait(awaited)
-            samples[name].append(stream.record(timing=True).elapsed_ms(start))
-    stream.device.synchronize()
-    return {name: round(median(values[1:]), 4) for name, values in samples.items()}
-
-
-class Link:
-    """Plain copies of pinned memory: the limit."""
-
-    def __init__(self) -> None:
-        self.pinned = [kv.zeros(GIB, "uint8", device=0, memory="pinned") for _ in range(3)]
-        self.device = [kv.zeros(GIB, "uint8", device=0) for _ in range(3)]
-        self.streams = [kv.Device(0).stream(priority) for priority in ("low", "low", "high")]
-
-    def copy(self, lane: int, to_gpu: bool, nbytes: int = GIB) -> list[Any]:
-        ends = self.device[lane][:nbytes], self.pinned[lane][:nbytes]
-        dst, src = ends if to_gpu else ends[::-1]
-        self.streams[lane].wait(shared_stream())
-        dst.copy_from(src, stream=self.streams[lane])
-        return [self.streams[lane].record()]
 
 
 class Rig:

@@ -1,4 +1,4 @@
-"""How everything is timed. Rivals take turns, and each result is a median in microseconds."""
+"""How everything is timed. Rivals take turns, and each result is a median."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +13,9 @@ import kvcuda as kv
 Result = tuple[dict[str, float], dict[str, Any]]  # Figures, and the raw timings behind them.
 Call = Callable[[int], object]  # Given the call's number, so that it can rotate its buffers.
 Burst = Callable[[], object]
+Work = Callable[[], Any]  # It queues work, and returns what must be waited for.
+
+GIB = 2**30
 
 
 @cache
@@ -40,7 +43,7 @@ def capture(call: Call, count: int) -> kv.Graph:
 def time_graphs(
     graphs: Mapping[str, kv.Graph], count: int, prepare: Callable[[], object], turns: int = 3
 ) -> dict[str, float]:
-    """GPU time of one of a graph's `count` launches. `prepare` queues work before each replay."""
+    """Microseconds on the GPU for one of a graph's `count` launches. `prepare` precedes each."""
     stream = shared_stream()
 
     def replay(graph: kv.Graph) -> tuple[kv.Event, kv.Event]:
@@ -61,7 +64,7 @@ def time_graphs(
 def time_host(
     rivals: Mapping[str, Callable[[], Burst]], count: int, turns: int
 ) -> dict[str, float]:
-    """Wall time of one of a burst's `count` calls, too few to fill the driver's queue.
+    """Microseconds for one of a burst's `count` calls, too few to fill the driver's queue.
 
     Each rival prepares its next burst, and that is not timed.
     """
@@ -75,3 +78,37 @@ def time_host(
             samples[name].append((time.perf_counter() - start) * 1e6 / count)
     kv.Device(0).synchronize()
     return {name: round(median(values[1:]), 3) for name, values in samples.items()}
+
+
+def milliseconds(
+    rivals: Mapping[str, Work], turns: int = 5, prepare: Burst = list
+) -> dict[str, float]:
+    """GPU time from before the call until all that it returns has ended. `prepare` is untimed."""
+    stream = shared_stream()
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(1 + turns):
+        for name, work in rivals.items():
+            prepare()
+            stream.device.synchronize()
+            start = stream.record(timing=True)
+            for awaited in work() or ():
+                stream.wait(awaited)
+            samples[name].append(stream.record(timing=True).elapsed_ms(start))
+    stream.device.synchronize()
+    return {name: round(median(values[1:]), 4) for name, values in samples.items()}
+
+
+class Link:
+    """Plain copies of pinned memory: the limit."""
+
+    def __init__(self) -> None:
+        self.pinned = [kv.zeros(GIB, "uint8", device=0, memory="pinned") for _ in range(3)]
+        self.device = [kv.zeros(GIB, "uint8", device=0) for _ in range(3)]
+        self.streams = [kv.Device(0).stream(priority) for priority in ("low", "low", "high")]
+
+    def copy(self, lane: int, to_gpu: bool, nbytes: int = GIB) -> list[Any]:
+        ends = self.device[lane][:nbytes], self.pinned[lane][:nbytes]
+        dst, src = ends if to_gpu else ends[::-1]
+        self.streams[lane].wait(shared_stream())
+        dst.copy_from(src, stream=self.streams[lane])
+        return [self.streams[lane].record()]
