@@ -102,6 +102,21 @@ def test_nothing_reaches_the_disk_before_its_kv_is_there(s, folder):
         assert engine.load(prompt("ab")) == 2
 
 
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_hit_is_not_overwritten_by_a_warm_up_that_was_queued_before(s, folder, prefetch):
+    store(s, folder, tokens := prompt("ab"))
+    junk = kv.zeros((8 * N, SPEC.num_kv_heads, SPEC.head_dim), SPEC.dtype, device=s.device)
+    with Engine(s, host=4, disk=folder) as engine:
+        if prefetch:
+            engine.prefix.prefetch(tokens).result(PATIENCE)
+        with hold(s):
+            engine.cache.store(0, junk, junk, list(range(8 * N)), stream=s)
+            request = engine.open(tokens)
+            time.sleep(0.05)
+            assert engine.lookup(tokens) == 2  # By now, a retrieve that did not wait has run.
+        assert request.check().seq.num_cached == 2 * N
+
+
 def truncate(files):
     os.truncate(files[2], SPEC.block_bytes - 1)
 

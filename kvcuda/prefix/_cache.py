@@ -109,6 +109,7 @@ class PrefixCache:
             return total - claim.match(keys, 0, limit), claim
 
         def fill(claim: Claim) -> tuple[Sequence, int]:
+            tiers.first_open = tiers.first_open or tenure.stream.record()
             on_device = len(claim)
             claim.count_hits()
             claim.take(total - on_device)
@@ -265,7 +266,8 @@ class PrefixCache:
         if end > depth:
             source = tiers.host.ledger.claim(parked.slots(depth))
             target = tiers.device.claim(blocks[depth:end])
-            tenure.stream.wait(tiers.host.retrieve(source, target, keys, depth))
+            after = tiers.before_retrieve(tenure.stream)
+            tenure.stream.wait(tiers.host.retrieve(source, target, after, keys, depth))
         return max(depth, end)
 
     def _note_hits(self, seq: Sequence, on_device: int, in_memory: int) -> None:

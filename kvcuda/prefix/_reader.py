@@ -58,7 +58,8 @@ class Reader:
                         tiers.require_open()
                         source = scratch.ledger.claim(claim.slots(0, count))
                         target = tiers.device.claim(blocks[depth : depth + count])
-                        event = scratch.retrieve(source, target, keys, depth)
+                        after = tiers.before_retrieve(stream)
+                        event = scratch.retrieve(source, target, after, keys, depth)
                     stream.wait(event)
                     depth += count
                 if count < len(reads):

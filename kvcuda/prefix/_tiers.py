@@ -58,12 +58,13 @@ class HostBlocks:
             target.release(event)
         return event
 
-    def retrieve(self, source: Claim, target: Claim, keys: list[bytes], start: int) -> Event:
+    def retrieve(
+        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes], start: int
+    ) -> Event:
         """Queue a copy into idle blocks, which are hits at once for streams that wait for it."""
-        idle = self._link.clock
-        with _ending(idle, source, target):
+        with _ending(stream, source, target):
             target.arrival = event = self._mover.retrieve(
-                source.slots(), target.slots(), stream=idle
+                source.slots(), target.slots(), stream=stream
             ).event
             target.name(keys, start)
             source.release(event)
@@ -111,6 +112,7 @@ class Tiers:
             self.device.retire([cache.null_block])
         self.host = HostBlocks(cache, host_blocks, policy, recorder)
         self.generation = 0  # Counts resets.
+        self.first_open: Event | None = None
         self.closed = False
 
     def new_scratch(self) -> HostBlocks:
@@ -126,6 +128,13 @@ class Tiers:
         end_postponed()
         self.device.reap()
         self.host.ledger.reap()
+
+    def before_retrieve(self, stream: Stream) -> Stream:
+        """The stream that a retrieve into a new sequence's blocks must follow.
+
+        No claim covers what was queued before the first `open`, such as a runtime's warm-up.
+        """
+        return self.idle_stream if self.first_open and self.first_open.done() else stream
 
     def with_room(self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T]) -> T:
         """Under the lock, `act` on `prepare`'s claim, once the blocks that it needs are idle.
