@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -115,6 +116,26 @@ def test_forks_copy_the_last_block_when_they_write_to_it(s):
             request.check().seq.close()
         engine.settle()
         assert engine.prefix.num_free_blocks == 8
+
+
+def test_a_block_is_kept_for_its_copy_when_the_other_fork_closes_meanwhile(s, monkeypatch):
+    with Engine(s, 2) as engine, ExitStack() as held:
+        parent, real = engine.open([1]), engine.cache.copy_blocks
+        child = parent.fork()
+
+        def copy_blocks(*args, **options):
+            parent.seq.close()  # As another thread might.
+            s.synchronize()
+            held.enter_context(hold(s))
+            real(*args, **options)
+
+        monkeypatch.setattr(engine.cache, "copy_blocks", copy_blocks)
+        child.seq.extend([2])
+        assert engine.prefix.num_free_blocks == 0
+        held.close()
+        child.check()
+        engine.settle()
+        assert engine.prefix.num_free_blocks == 1
 
 
 def test_a_fork_at_the_end_of_a_block_copies_nothing_and_outlives_its_parent(s):
@@ -228,6 +249,16 @@ def test_a_host_block_is_not_evicted_while_it_is_being_retrieved(dev, s):
         engine.settle()
         engine.empty_device()
         assert (engine.load(prompt("ab")), engine.load(prompt("xy"))) == (2, 0)
+
+
+def test_flush_waits_for_the_copy_to_the_host(dev, s):
+    with Engine(s, host=2) as engine, ThreadPoolExecutor(1) as pool:
+        with stalled(dev, "offload"):
+            engine.serve(prompt("ab"), flush=False)
+            flushed = pool.submit(engine.prefix.flush)
+            time.sleep(0.05)
+            assert not flushed.done()
+        flushed.result()
 
 
 def test_a_prompt_is_put_together_from_all_three_tiers(s, tmp_path):
@@ -503,6 +534,26 @@ def test_a_transfer_that_fails_loses_no_block(s, monkeypatch, direction):
         if direction == "offload":
             engine.empty_device()
         assert (engine.serve(prompt("ab")), engine.hits[0]) == (2 * (direction == "retrieve"), 0)
+
+
+def test_a_retrieve_that_fails_keeps_its_blocks_for_the_part_that_it_queued(dev, s, monkeypatch):
+    real = kv.Mover._queue
+
+    def fail(*args):
+        real(*args)
+        raise MemoryError("no staging")
+
+    with Engine(s, host=4) as engine:
+        engine.serve(prompt("ab"))
+        engine.empty_device()
+        with stalled(dev, "retrieve"):
+            monkeypatch.setattr(kv.Mover, "_queue", fail)
+            with pytest.raises(MemoryError, match="no staging"):
+                engine.open(prompt("ab"))
+            s.synchronize()
+            assert engine.prefix.num_free_blocks == 6
+        dev.synchronize()
+        assert engine.prefix.num_free_blocks == 8
 
 
 def looped():

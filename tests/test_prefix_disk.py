@@ -13,11 +13,21 @@ from contextlib import contextmanager
 import pytest
 
 import kvcuda as kv
-from kvcuda.prefix import _reader, _tiers, _writer
+from kvcuda.prefix import _cache, _reader, _tiers, _writer
 from kvcuda.prefix._disk import Disk
 from kvcuda.testing import hold
 
-from .prefix_helpers import PATIENCE, SPEC, Engine, N, block_files, numbered, prompt, run_child
+from .prefix_helpers import (
+    PATIENCE,
+    SPEC,
+    Engine,
+    N,
+    block_files,
+    numbered,
+    prompt,
+    run_child,
+    stalled,
+)
 
 
 @pytest.fixture
@@ -98,6 +108,17 @@ def test_nothing_reaches_the_disk_before_its_kv_is_there(s, folder):
             time.sleep(0.05)
             assert (engine.lookup(prompt("ab")), usage(folder)) == (0, 0)
         engine.settle()
+    with Engine(s, disk=folder) as engine:
+        assert engine.load(prompt("ab")) == 2
+
+
+@pytest.mark.parametrize("scratch_batches", [1, 4])  # With 1, the writer makes the copy itself.
+def test_the_writer_waits_for_the_copy_to_scratch(dev, s, folder, monkeypatch, scratch_batches):
+    monkeypatch.setattr(_tiers, "SCRATCH_BATCHES", scratch_batches)
+    with Engine(s, disk=folder) as engine, stalled(dev, "offload"):
+        engine.serve(prompt("ab"), flush=False)
+        time.sleep(0.1)
+        assert usage(folder) == 0
     with Engine(s, disk=folder) as engine:
         assert engine.load(prompt("ab")) == 2
 
@@ -263,6 +284,16 @@ def test_reset_with_a_disk_needs_a_new_name_and_keeps_the_old_ones_blocks(s, fol
             assert engine.load(prompt("abc")) == found
 
 
+def test_an_open_that_reset_overtakes_publishes_nothing_under_the_old_name(s, folder):
+    with Engine(s, disk=folder) as engine, ThreadPoolExecutor(1) as pool:
+        with stuck(_cache, "Tenure") as entered:  # It has its keys by then.
+            slow = pool.submit(engine.open, prompt("ab"))
+            assert entered.wait(PATIENCE)
+            engine.reset("tiny@2")
+        slow.result().publish()
+    assert usage(folder) == 0
+
+
 def test_a_prefetch_reads_in_the_background_so_that_open_need_not(s, folder):
     store(s, folder, tokens := prompt("abc"))
     with Engine(s, host=4, disk=folder) as engine:
@@ -275,6 +306,21 @@ def test_a_prefetch_reads_in_the_background_so_that_open_need_not(s, folder):
         with stuck(Disk, "find"):
             assert engine.prefix.prefetch(tokens).result(0) == 3 * N
             assert (engine.load(tokens), engine.hits) == (3, (0, 3, 0))
+
+
+def test_a_prefetch_that_meets_a_miss_keeps_its_blocks_until_every_read_has_ended(
+    s, folder, monkeypatch
+):
+    store(s, folder, prompt("ab"))
+    real, first = Disk.read, int(block_files(folder)[0].stem, 16)
+    monkeypatch.setattr(Disk, "read", lambda *args: args[1].number != first and real(*args))
+    with Engine(s, host=2, disk=folder) as engine:
+        with stuck(os, "preadv") as entered:
+            future = engine.prefix.prefetch(prompt("ab"))
+            assert entered.wait(PATIENCE)
+            time.sleep(0.05)
+            assert not future.done()
+        assert future.result(PATIENCE) == 0
 
 
 def test_a_prefetch_with_no_disk_says_what_is_in_memory(s):
@@ -396,7 +442,7 @@ def test_an_interrupted_open_waits_for_its_reads_and_gives_its_blocks_back(s, fo
         with monkeypatch.context() as patch:
             patch.setattr(os, "preadv", slow_read)
             patch.setattr(engine.prefix._reader._threads, "submit", interrupt)
-            with pytest.raises(KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt) as _traceback:  # It keeps the sequence alive.
                 engine.open(prompt("ab"))
         assert ended  # Or it would write into scratch that the next open has taken.
         engine.settle()
