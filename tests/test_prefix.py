@@ -615,6 +615,7 @@ def test_other_bad_arguments(s):
         ({"host_bytes": 511}, ValueError, "host_bytes is 511, but one block takes 512"),
         ({"host_bytes": -1}, ValueError, "host_bytes is -1"),
         ({"host_bytes": 1e9}, TypeError, "host_bytes must be an integer"),
+        ({"disk": True}, TypeError, "disk must be a folder's path"),
         ({"disk": ""}, ValueError, "disk is empty"),
         ({"disk": "here", "disk_bytes": 511}, ValueError, "disk_bytes is 511"),
         ({"disk": __file__}, OSError, "cannot store blocks in"),

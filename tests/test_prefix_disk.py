@@ -370,6 +370,16 @@ def test_a_stuck_disk_stalls_no_step_and_keeps_a_bounded_backlog(
         assert engine.load(prompt("ab")) == 2
 
 
+def test_a_waiting_job_keeps_only_the_keys_that_the_backlog_counts(s, folder, monkeypatch):
+    with Engine(s, disk=folder) as engine:
+        engine.serve(prompt("a"))
+        jobs = []
+        monkeypatch.setattr(engine.prefix._writer, "_submit", jobs.append)
+        with engine.open(prompt("abcdef")) as request:
+            request.compute().seq.publish(2 * N)
+        assert [len(job.keys) for job in jobs] == [1, 2]
+
+
 def test_a_host_block_is_not_rewritten_while_the_disk_is_writing_it(s, folder, monkeypatch):
     monkeypatch.setattr(_tiers, "SCRATCH_BATCHES", 1)  # So a publish finds no scratch.
     with Engine(s, host=2, disk=folder) as engine, stuck(os, "pwritev") as entered:

@@ -125,6 +125,11 @@ def test_no_two_values_share_an_encoding(values):
     assert len({encode(value, "salt") for value in values}) == len(set(map(repr, values)))
 
 
+def test_numpys_numbers_are_pythons():
+    ours = [np.int8(3), np.True_, np.float16(0.5), np.float32(0.5), np.float64(0.5)]
+    assert encode(ours, "extras") == encode([3, True, 0.5, 0.5, 0.5], "extras")
+
+
 def test_the_order_of_a_dict_does_not_matter():
     one = keys_of(TOKENS, extras={"a": 1, "b": 2}, extras_at={1: "x", 2: "y"})
     assert one == keys_of(TOKENS, extras={"b": 2, "a": 1}, extras_at={2: "y", 1: "x"})

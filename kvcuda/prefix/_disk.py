@@ -40,6 +40,8 @@ class Disk:
         self._budget_bytes = read_int(budget_bytes, "disk_bytes", 0, 2**63 - 1)
         if budget_bytes < block_bytes:
             raise ValueError(f"disk_bytes is {budget_bytes}, but one block takes {block_bytes}")
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"disk must be a folder's path, not {type(folder)}")
         if folder == "":
             raise ValueError("disk is empty; give a folder, or None for no disk tier")
         self._folder = Path(folder).expanduser().absolute()

@@ -31,9 +31,9 @@ def encode(value: object, name: str, nesting: int = 0) -> bytes:
     match value:
         case None:
             kind, content = b"n", b""
-        case Integral():
+        case Integral() | np.bool_():
             kind, content = b"i", b"%x" % int(value)
-        case float():
+        case float() | np.float32() | np.float16():
             kind, content = b"f", struct.pack("<d", value)
         case str():
             kind, content = b"s", value.encode(errors="surrogatepass")

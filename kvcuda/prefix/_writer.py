@@ -58,12 +58,12 @@ class Writer:
         if saved:
             source = tiers.device.claim(blocks[new.start : new.start + len(saved)])
             ready = self._scratch.offload(source, ledger.claim(saved.slots()), stream, None, 0)
-        self._submit(Job(keys, new.stop, new.start, saved, ready, False))
+        self._submit(Job(keys[: new.stop], new.stop, new.start, saved, ready, False))
 
     def note_hit(self, keys: list[bytes], end: int) -> None:
         """Keep a chain that was asked for from being evicted first. Needs the lock."""
         if self._has_room(end):
-            self._submit(Job(keys, end, end, self._scratch.ledger.claim(), None, True))
+            self._submit(Job(keys[:end], end, end, self._scratch.ledger.claim(), None, True))
 
     def flush(self) -> None:
         try:
