@@ -359,13 +359,14 @@ def test_when_the_third_pin_fails_the_rest_are_unpinned(dev, monkeypatch, pinned
     assert pinned() == 0
 
 
-def test_closed_and_dropped_pools_give_their_memory_back(dev, s, pinned):
+@pytest.mark.parametrize("blocks", [[0], []])
+def test_closed_and_dropped_pools_give_their_memory_back(dev, s, pinned, blocks):
     cache = kv.PagedCache(SPEC, 4, device=dev)
     for _ in range(20):
         mover_for(cache).offload([0], [0], stream=s).wait()
         assert pinned() <= 4 * SPEC.block_bytes
     host = kv.HostCache(SPEC, 4, device=dev)
-    transfer = kv.Mover(cache, host).offload([0], [0], stream=s)
+    transfer = kv.Mover(cache, host).offload(blocks, blocks, stream=s)
     host.close()
     assert (pinned(), host.nbytes, transfer._layers[-1]._retired) == (0, 0, True)
 

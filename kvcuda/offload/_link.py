@@ -77,6 +77,7 @@ class Link:
         self.clock = device.stream("high")  # Always idle, so an event on it tells the GPU's time.
         self._lanes = [Lane(device, index) for index in range(4)]
         # For each block of a cache or a host cache, and each lane: the last transfer to touch it.
+        # One more row has the last of all, since an empty transfer holds the memory too.
         self._last: WeakKeyDictionary[Tier, NDArray[np.int64]] = WeakKeyDictionary()
 
     def lane(self, to_cache: bool, urgent: bool) -> Lane:
@@ -94,7 +95,8 @@ class Link:
         number = lane.issue(ticket)
         for (tier, blocks), written in (source, False), (target, True):
             if tier not in self._last:
-                self._last[tier] = np.zeros((tier.num_blocks, len(self._lanes)), np.int64)
+                self._last[tier] = np.zeros((tier.num_blocks + 1, len(self._lanes)), np.int64)
+            self._last[tier][-1, lane.index] = number
             last = blocks.stamp(self._last[tier], lane.index, number)
             for other, latest in zip(self._lanes, last, strict=True):
                 if written or other.to_cache != lane.to_cache:  # Two reads need no order.
@@ -104,7 +106,7 @@ class Link:
     def drain(self, tier: Tier) -> None:
         """Block until every transfer booked on a tier has ended."""
         with self.lock:
-            last = self._last.get(tier, np.zeros((1, len(self._lanes)), np.int64)).max(0)
+            last = self._last.get(tier, np.zeros((1, len(self._lanes)), np.int64))[-1]
             pairs = zip(self._lanes, last, strict=True)
             tickets = [ticket for lane, latest in pairs for ticket in lane.unfinished(int(latest))]
         for ticket in tickets:
