@@ -33,7 +33,7 @@ def encode(value: object, name: str, nesting: int = 0) -> bytes:
             kind, content = b"n", b""
         case Integral() | np.bool_():
             kind, content = b"i", b"%x" % int(value)
-        case float() | np.float32() | np.float16():
+        case _ if isinstance(value, float | np.float32 | np.float16):
             kind, content = b"f", struct.pack("<d", value)
         case str():
             kind, content = b"s", value.encode(errors="surrogatepass")
