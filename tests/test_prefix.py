@@ -448,6 +448,18 @@ def test_a_second_close_does_not_free_the_next_owners_blocks(s):
             assert engine.prefix.num_free_blocks == 0
 
 
+def test_a_cache_has_one_open_prefix_cache(host):
+    cache = kv.PagedCache(SPEC, 4, device=host)
+    first = kv.PrefixCache(cache, model="tiny@1")
+    with pytest.raises(ValueError, match="close it first"):
+        kv.PrefixCache(cache, model="tiny@1")
+    first.close()
+    second = kv.PrefixCache(cache, model="tiny@1")
+    with pytest.raises(ValueError, match="there are no tokens"):
+        second.open([], extras_at={0: "image"})
+    assert second.num_free_blocks == 4
+
+
 def test_calls_after_close(s):
     engine = Engine(s, host=4)
     prefix, seq, ended = engine.prefix, engine.open(prompt("a")).seq, engine.open([1]).seq

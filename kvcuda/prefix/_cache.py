@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
+from weakref import WeakValueDictionary
 
 from ..core._integers import read_int
 from ..metrics._recorder import Recorder, choose_recorder
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from ..core._stream import StreamLike
 
 HOST_BYTES_WITH_DISK = 256 << 20
+
+_owners: WeakValueDictionary[int, Tiers] = WeakValueDictionary()  # By the id of their cache.
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class PrefixCache:
     ) -> None:
         if not isinstance(cache, PagedCache):
             raise TypeError(f"cache must be a PagedCache, not {type(cache)}")
+        if (owner := _owners.get(id(cache))) and not owner.closed:
+            raise ValueError("another PrefixCache hands out this cache's blocks; close it first")
         read_int(cache.num_blocks, "the cache's num_blocks", 1, MAX_SLOTS)
         if not isinstance(max_wait, int | float):
             raise TypeError(f"max_wait must be a number of seconds, not {max_wait!r}")
@@ -82,6 +87,7 @@ class PrefixCache:
         self._disk = None if disk is None else Disk(disk, disk_bytes, block_bytes)
         self._reader = Reader(self._tiers, self._disk) if self._disk else None
         self._writer = Writer(self._tiers, self._disk) if self._disk else None
+        _owners[id(cache)] = self._tiers
 
     def open(
         self,

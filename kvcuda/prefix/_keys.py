@@ -117,6 +117,8 @@ class Addition:
         self.num_tokens = len(self.tokens) // TOKEN_BYTES
         if not (extras_at is None or isinstance(extras_at, Mapping)):
             raise TypeError(f"extras_at must be a dict by token index, not {type(extras_at)}")
+        if extras_at and not self.num_tokens:
+            raise ValueError("extras_at has an index, but there are no tokens")
         last = self.num_tokens - 1
         self.extras = sorted(
             (read_int(index, "an index in extras_at", 0, last), encode(extra, "extras_at"))
