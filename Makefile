@@ -27,7 +27,8 @@ check-ptx: .venv/tools
 # Builds an sdist, builds a wheel from that, and runs the wheel away from the checkout.
 check-install: .venv/tools
 	rm -rf build/check && $(BIN)/python -m build -q -o build/check
-	$(PYTHON) -m venv build/check/venv && build/check/venv/bin/pip install -q build/check/*.whl
+	$(PYTHON) -m venv build/check/venv
+	build/check/venv/bin/python -I -m pip install -q build/check/*.whl
 	build/check/venv/bin/python -I examples/quickstart.py
 
 clean:
