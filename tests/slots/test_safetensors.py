@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import kvcuda as kv
 from kvcuda.slots._safetensors import DTYPES, SafetensorsSource
 
-from .helpers import assert_same, canary, noise
+from ..helpers import assert_same, canary, noise
 
 TENSORS = {"a": noise((3, 5), "float32", 1), "b": noise(300, "uint8", 2), "c": noise(64, "int8", 3)}
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .test_slots import (
+from .helpers import (
     Source,
     assert_all_usable,
     assert_holds,
