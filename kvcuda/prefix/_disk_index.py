@@ -121,7 +121,7 @@ class Index:
     def _connect(self, wait_seconds: float) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"  # SQLite would create it readable by all.
         return sqlite3.connect(
-            uri, wait_seconds, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=wait_seconds, isolation_level=None, check_same_thread=False, uri=True
         )
 
     def _prepare_file(self) -> int:
