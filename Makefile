@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(wildcard kvcuda/*/*.pyx kvcuda/*/*.pxd kernels_src/*.cu kernels_src/*.cuh \
 	kernels_src/*.h kernels_src/*.cpp)
+# It declares torch but works without, so it is installed without its dependencies.
+NIXL := nixl-cu13>=1.5.2,<1.6
 
 .PHONY: demo test lint ptx check-ptx check-install clean
 
@@ -43,6 +45,7 @@ clean:
 .venv/built: .venv/created pyproject.toml setup.py $(SOURCES)
 	@echo "Building kvcuda, which takes a minute or two."
 	$(BIN)/pip install -q -e '.[test]'
+	$(BIN)/pip install -q --no-deps '$(NIXL)'
 	@touch $@
 
 # NVRTC and ptxas are pinned: other releases emit other PTX.
