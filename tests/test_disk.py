@@ -1,5 +1,6 @@
 import errno
 import hashlib
+import logging
 import multiprocessing
 import os
 import random
@@ -11,10 +12,12 @@ import stat
 import tempfile
 import time
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from fcntl import F_GETFL, fcntl
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -22,9 +25,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcuda.prefix import _disk_index
-from kvcuda.prefix._disk import BLOCKS_NAME, INDEX_NAME, Disk
+from kvcuda.prefix._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk
 
 SIZE = 4096
+DATA = Path(__file__).parent / "data"
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -48,17 +52,21 @@ def content(key, size=SIZE, offset=0):
     return block
 
 
-def put(disk, keys, first=0, size=SIZE):
-    return disk.write(keys, first, [content(key, size) for key in keys[first:]])
+def put(disk, keys, first=0, size=SIZE, encoding=RAW):
+    return disk.write(keys, first, [[content(key, size)] for key in keys[first:]], encoding)
 
 
-def load(disk, keys, size=SIZE):
+def into(*pieces):
+    return lambda encoding, size: pieces
+
+
+def load(disk, keys, size=None):
     """How many leading blocks load. Each that does must be exact."""
     entries = disk.find(keys)
     for i, entry in enumerate(entries):
-        if not disk.read(entry, out := buffer(size)):
+        if not disk.read(entry, into(out := buffer(size or entry.size))):
             return i
-        assert out.tobytes() == content(keys[i], size).tobytes()
+        assert out.tobytes() == content(keys[i], len(out)).tobytes()
     return len(entries)
 
 
@@ -68,6 +76,14 @@ def path_of(folder, entry):
 
 def on_disk(folder):
     return sum(path.stat().st_size for path in (folder / BLOCKS_NAME).glob("*.kv"))
+
+
+def takes_o_direct(folder):
+    try:
+        os.close(os.open(folder / "probe", os.O_CREAT | os.O_DIRECT))
+    except OSError:
+        return False
+    return True
 
 
 def sql(folder, statement):
@@ -154,7 +170,7 @@ def test_round_trip(open_disk, folder, monkeypatch, size, offset, direct):
     keys, opened, real = chain("abc"), [], os.open
     disk = open_disk(size=size)
     monkeypatch.setattr(os, "open", lambda *args: opened.append(args) or real(*args))
-    assert disk.write(keys, 0, [content(key, size, offset) for key in keys]) == 3
+    assert disk.write(keys, 0, [[content(key, size, offset)] for key in keys], RAW) == 3
     disk.close()
     monkeypatch.undo()
     assert any(args[1] & os.O_DIRECT for args in opened) == direct
@@ -162,14 +178,42 @@ def test_round_trip(open_disk, folder, monkeypatch, size, offset, direct):
     disk = open_disk(size=size)
     for key, entry in zip(keys, disk.find(keys), strict=True):
         out = buffer(size, offset)
-        assert disk.read(entry, out)
+        assert disk.read(entry, into(out))
         assert out.tobytes() == path_of(folder, entry).read_bytes() == content(key, size).tobytes()
         out[:] = 0xA5
         assert (out.base == 0xA5).all()
 
 
+@pytest.mark.parametrize("offset", [0, 16])
+@pytest.mark.parametrize("sizes", [(20 * SIZE, 1), (70_000,), (70_000, 3_728), (70_000, 20_000)])
+def test_a_block_in_pieces_passes_the_page_cache_by(open_disk, folder, monkeypatch, sizes, offset):
+    def spy(name, real):
+        def call(fd, views, at):
+            moved[name, bool(fcntl(fd, F_GETFL) & os.O_DIRECT)] += (count := real(fd, views, at))
+            return count
+
+        return call
+
+    disk, [key], size, moved = open_disk(100), chain("a"), sum(sizes), Counter()
+    if not takes_o_direct(folder):
+        pytest.skip("the file system refuses O_DIRECT")
+    for name in "preadv", "pwritev":
+        monkeypatch.setattr(os, name, spy(name, getattr(os, name)))
+    block = [content(bytes(i), nbytes, offset) for i, nbytes in enumerate(sizes)]
+    out = [buffer(nbytes, offset) for nbytes in sizes]
+    assert disk.write([key], 0, [block], PACKED) == 1
+    [entry] = disk.find([key])
+    assert (entry.size, entry.encoding, disk.read(entry, into(*out))) == (size, PACKED, True)
+    assert b"".join(out) == b"".join(block) == path_of(folder, entry).read_bytes()
+    assert (moved["preadv", True], moved["pwritev", True]) == (size, size - size % 4096)
+    for piece in out:
+        piece[:] = 0xA5
+        assert (piece.base == 0xA5).all()
+
+
+@pytest.mark.parametrize("size", [SIZE, 70_000])
 @pytest.mark.parametrize("refuser", ["open", "transfer"])
-def test_a_file_system_that_refuses_o_direct(open_disk, monkeypatch, refuser):
+def test_a_file_system_that_refuses_o_direct(open_disk, monkeypatch, refuser, size):
     refusals = []
 
     def refuse(name, flags_of):
@@ -183,13 +227,13 @@ def test_a_file_system_that_refuses_o_direct(open_disk, monkeypatch, refuser):
 
         monkeypatch.setattr(os, name, wrapper)
 
-    writer, reader = open_disk(), open_disk()
+    writer, reader = open_disk(size=size), open_disk(size=size)
     if refuser == "open":
         refuse("open", lambda path, flags, *_: flags)
     else:
         for name in "preadv", "pwritev":
             refuse(name, lambda fd, *_: fcntl(fd, F_GETFL))
-    assert put(writer, chain("abc")) == load(reader, chain("abc")) == 3
+    assert put(writer, chain("abc"), size=size) == load(reader, chain("abc")) == 3
     assert len(refusals) <= 2  # Each asks once.
 
 
@@ -209,22 +253,57 @@ def test_a_long_chain_is_found_from_anywhere(open_disk):
     assert [disk.depth(keys, count) for count in (0, 1, 1099, 1200)] == [0, 1, 1099, 1100]
 
 
-def test_a_block_of_the_wrong_size_is_refused(open_disk):
-    disk, keys = open_disk(), chain("ab")
-    put(disk, keys[:1])
-    with pytest.raises(ValueError, match="8192 bytes, not 4096"):
-        put(disk, keys, size=8192)
-    with pytest.raises(ValueError, match="8192 bytes, not 4096"):
-        load(disk, keys, 8192)
-    assert load(disk, keys) == 1
+def test_no_memory_to_read_into_loses_nothing_but_an_impossible_size_is_damage(open_disk):
+    def read(error):
+        def room(encoding, size):
+            raise error(f"no room for {size} bytes")
+
+        return disk.read(disk.find(keys)[1], room)
+
+    disk, keys = open_disk(), chain("abc")
+    put(disk, keys)
+    assert (read(MemoryError), load(disk, keys)) == (False, 3)
+    with one_warning("damaged block.*no room for 4096 bytes"):
+        assert (read(ValueError), load(disk, keys)) == (False, 1)
 
 
-def test_format_version_1_stays_readable(open_disk, folder):
-    shutil.copytree(Path(__file__).parent / "data" / "disk_v1", folder)
-    disk = open_disk(5, 64)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_of_the_format_stays_readable(open_disk, folder, caplog, version):
+    shutil.copytree(DATA / f"disk_v{version}", folder)
+    with caplog.at_level(logging.INFO, "kvcuda.prefix"):
+        disk, _ = open_disk(5, 64), open_disk(5, 64)
+    assert caplog.text.count("from format version 1 to 2") == (version == 1)
+    assert sql(folder, "PRAGMA user_version") == [(2,)]
+    last = RAW if version == 1 else PACKED
+    assert [entry.encoding for entry in disk.find(chain("abc"))] == [RAW, RAW, last]
     assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (3, 2, 256)
     assert put(disk, chain("yz"), size=64) == 2
     assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (2, 2, 320)
+
+
+def test_a_migrated_index_is_like_a_new_one(open_disk, folder, tmp_path):
+    shutil.copytree(DATA / "disk_v1", folder)
+    open_disk()
+    Disk(new := tmp_path / "new", SIZE, SIZE).close()
+    for query in "PRAGMA table_info(blocks)", "SELECT type, name FROM sqlite_master":
+        assert sql(folder, query) == sql(new, query)
+
+
+def test_a_migration_that_fails_changes_nothing_and_is_tried_again(open_disk, folder, monkeypatch):
+    shutil.copytree(DATA / "disk_v1", folder)
+    before = (folder / INDEX_NAME).read_bytes()
+    with monkeypatch.context() as patch, one_warning("dropping writes.*No space"):
+        patch.setattr(_disk_index.Tables, "recount", Mock(side_effect=OSError("No space left")))
+        disk = open_disk()
+    assert (load(disk, chain("abc")), (folder / INDEX_NAME).read_bytes()) == (0, before)
+    assert (put(disk, chain("z")), load(disk, chain("abc"))) == (1, 3)
+
+
+def test_many_open_a_folder_of_version_1_at_once(open_disk, folder):
+    shutil.copytree(DATA / "disk_v1", folder)
+    with ThreadPoolExecutor(4) as pool:
+        disks = list(pool.map(open_disk, [10] * 4))
+    assert [load(disk, chain("abc")) for disk in disks] == [3] * 4
 
 
 def test_everything_is_private(open_disk, folder):
@@ -279,6 +358,15 @@ def test_blocks_of_two_sizes_share_the_budget(open_disk, folder):
     assert put(large, chain("x"), size=4 * SIZE) == 1
     assert (load(small, chain("abcdef")), load(large, chain("x"), 4 * SIZE)) == (4, 1)
     assert small.nbytes == large.nbytes == on_disk(folder) == 8 * SIZE
+
+
+def test_each_block_counts_at_its_own_size(open_disk, folder):
+    disk, keys, sizes = open_disk(3), chain("abcde"), [3000, 4200, 3000, 2089, 1]
+    put(disk, chain("x"))
+    blocks = [[content(key, size)] for key, size in zip(keys, sizes, strict=True)]
+    assert disk.write(keys, 0, blocks, PACKED) == load(disk, keys) == 3  # The next is 1 too large.
+    assert disk.nbytes == on_disk(folder) == 10_200
+    assert put(disk, keys[:4], 3, 2088) == 1
 
 
 chains = st.text("ab", min_size=1, max_size=5).map(chain)
@@ -348,6 +436,7 @@ def swap(path, other):
 DAMAGE = {
     "truncated": lambda path, other: os.truncate(path, 1000),
     "emptied": lambda path, other: os.truncate(path, 0),
+    "extended": lambda path, other: os.truncate(path, 2 * SIZE),
     "flipped": flip,
     "deleted": lambda path, other: path.unlink(),
     "swapped": swap,
@@ -366,12 +455,15 @@ def test_damage_to_the_third_of_4_blocks(open_disk, folder, damage):
             assert disk.nbytes == on_disk(folder) == 2 * SIZE
 
 
-def test_the_checksum_is_tied_to_the_key(open_disk, folder):
+@pytest.mark.parametrize(
+    ("change", "name"), [(f"key = x'{chain('b')[0].hex()}'", "b"), (f"encoding = {PACKED}", "a")]
+)
+def test_the_checksum_is_tied_to_the_key_and_the_encoding(open_disk, folder, change, name):
     disk = open_disk()
     put(disk, chain("a"))
-    sql(folder, f"UPDATE blocks SET key = x'{chain('b')[0].hex()}'")
+    sql(folder, f"UPDATE blocks SET {change}")
     with one_warning("checksum"):
-        assert load(disk, chain("b")) == 0
+        assert load(disk, chain(name)) == 0
 
 
 def test_16_threads_meet_damage_at_once(open_disk, folder):
@@ -381,7 +473,7 @@ def test_16_threads_meet_damage_at_once(open_disk, folder):
     for entry in entries[20:]:
         flip(path_of(folder, entry), None)
     with one_warning("damaged block"), ThreadPoolExecutor(16) as pool:
-        results = list(pool.map(lambda entry: disk.read(entry, buffer()), entries))
+        results = list(pool.map(lambda entry: disk.read(entry, into(buffer())), entries))
     assert results == [True] * 20 + [False] * 44
     assert disk.depth(keys, 64) * SIZE == disk.nbytes == on_disk(folder) == 20 * SIZE
 
@@ -392,7 +484,7 @@ def test_an_evicted_entry_is_not_damage(open_disk):
     [stale] = disk.find(chain("a"))
     for name in "ba":
         put(other, chain(name))
-        assert not disk.read(stale, buffer())
+        assert not disk.read(stale, into(buffer()))
     assert load(disk, chain("a")) == 1
 
 
@@ -522,8 +614,8 @@ def test_a_locked_index_delays_no_lookup_for_long(open_disk, folder, monkeypatch
         (["CREATE TABLE accounts (name)"], "another program's database"),
         (["PRAGMA application_id = 7", "PRAGMA user_version = 1"], "another program's database"),
         (
-            [f"PRAGMA application_id = {_disk_index.APPLICATION_ID}", "PRAGMA user_version = 2"],
-            "version 2, but this kvcuda reads version 1",
+            [f"PRAGMA application_id = {_disk_index.APPLICATION_ID}", "PRAGMA user_version = 3"],
+            "version 3, but this kvcuda reads versions 1 to 2",
         ),
     ],
 )

@@ -7,19 +7,18 @@ import os
 import sqlite3
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
-from ._disk_files import BlockFiles
-from ._disk_index import CorruptIndex, Entry, Index, Tables, UnknownFormat
+from ._disk_files import BlockFiles, Pieces, size_of
+from ._disk_index import PACKED, RAW, CorruptIndex, Entry, Index, Tables, UnknownFormat
 
-__all__ = ["Disk", "Entry"]
+__all__ = ["PACKED", "RAW", "Disk", "Entry", "Pieces"]
 
 INDEX_NAME = "kvcuda.sqlite"
 BLOCKS_NAME = "kvcuda-blocks"
@@ -36,7 +35,6 @@ class Disk:
     """
 
     def __init__(self, folder: str | os.PathLike[str], budget_bytes: int, block_bytes: int) -> None:
-        self._block_bytes = read_int(block_bytes, "block_bytes", 1, 2**63 - 1)
         self._budget_bytes = read_int(budget_bytes, "disk_bytes", 0, 2**63 - 1)
         if budget_bytes < block_bytes:
             raise ValueError(f"disk_bytes is {budget_bytes}, but one block takes {block_bytes}")
@@ -77,14 +75,21 @@ class Disk:
             return tables.find(keys)
         return []
 
-    def read(self, entry: Entry, out: NDArray[np.uint8]) -> bool:
-        """Fills `out`, and returns whether it holds the block. Drops a block that is damaged."""
-        self._check_size(out)
+    def read(self, entry: Entry, room: Callable[[int, int], Pieces]) -> bool:
+        """Fills `room(encoding, size)`, and returns whether that holds the block.
+
+        It drops a block that is damaged, as one is for which `room` raises ValueError.
+        """
         try:
+            out = room(entry.encoding, entry.size)
             self._files.read(entry.number, out)
-            if _checksum(entry.key, out) == entry.crc:
+            if _checksum(entry.key, entry.encoding, out) == entry.crc:
                 return True
             cause = "its checksum differs"
+        except MemoryError:
+            return False
+        except ValueError as error:
+            cause = str(error)
         except OSError as error:
             if error.errno in PASSING_ERRORS:
                 return False
@@ -98,18 +103,19 @@ class Disk:
             self._tidy()
         return False
 
-    def write(self, keys: Sequence[bytes], first: int, blocks: Sequence[NDArray[np.uint8]]) -> int:
+    def write(
+        self, keys: Sequence[bytes], first: int, blocks: Sequence[Pieces], encoding: int
+    ) -> int:
         """Stores `blocks[i]` as `keys[first + i]`. Returns how many leading ones are now stored."""
-        for block in blocks:
-            self._check_size(block)
-        depth = first
+        depth, sizes = first, list(map(size_of, blocks))
         with self._noting_failure(*FAILURES), ExitStack() as until_published:
-            depth, numbers = self._reserve(keys, first, first + len(blocks), until_published)
+            depth, numbers = self._reserve(keys, first, sizes, until_published)
             written = []
             with self._noting_failure(OSError):
                 for i, number in enumerate(numbers, depth):
-                    self._files.write(number, blocks[i - first])
-                    written.append(Entry(keys[i], number, _checksum(keys[i], blocks[i - first])))
+                    self._files.write(number, block := blocks[i - first])
+                    crc = _checksum(keys[i], encoding, block)
+                    written.append(Entry(keys[i], number, size_of(block), encoding, crc))
             if numbers:
                 depth = self._publish(keys, depth, numbers, written)
         return max(depth - first, 0)
@@ -118,25 +124,25 @@ class Disk:
         self._index.close()
 
     def _reserve(
-        self, keys: Sequence[bytes], first: int, end: int, until_published: ExitStack
+        self, keys: Sequence[bytes], first: int, sizes: list[int], until_published: ExitStack
     ) -> tuple[int, range]:
         """The chain's depth, and file numbers for as many of its next blocks as there is room."""
         while True:
             with self._changing() as tables:
                 self._sweep(tables)
-                depth = tables.depth(keys, end)
+                depth = tables.depth(keys, first + len(sizes))
                 if depth < first:
                     return depth, range(0)
                 parent = keys[depth - 1] if depth else None
-                wanted = end - depth
+                wanted = sizes[depth - first :]
                 free_bytes = self._budget_bytes - tables.nbytes()
-                if tables.evict(wanted * self._block_bytes - free_bytes, spare=parent):
+                if tables.evict(sum(wanted) - free_bytes, spare=parent):
                     continue  # Commit before their files go, or a kill would look like damage.
                 if parent is not None:
                     tables.touch(parent)
                 until_published.enter_context(self._files.writing())
-                count = min(wanted, max(free_bytes, 0) // self._block_bytes)
-                return depth, tables.reserve(count, self._block_bytes)
+                count = bisect_right(list(accumulate(wanted)), free_bytes)
+                return depth, tables.reserve(wanted[:count])
 
     def _publish(
         self, keys: Sequence[bytes], start: int, numbers: range, written: list[Entry]
@@ -148,7 +154,7 @@ class Disk:
             depth = tables.depth(keys, start + len(numbers))
             can_publish = depth >= start and tables.is_reserved(numbers[0])
             chain = written[depth - start :] if can_publish else []
-            tables.publish(keys[depth - 1] if depth else None, chain, self._block_bytes)
+            tables.publish(keys[depth - 1] if depth else None, chain)
             self._remove(tables, list(set(numbers) - {entry.number for entry in chain}))
         return depth + len(chain)
 
@@ -197,10 +203,6 @@ class Disk:
         with suppress(*FAILURES), self._noting_damage():
             yield
 
-    def _check_size(self, block: NDArray[np.uint8]) -> None:
-        if block.nbytes != self._block_bytes:
-            raise ValueError(f"a block has {block.nbytes} bytes, not {self._block_bytes}")
-
     def _check_folder(self) -> None:
         unreadable = OSError, sqlite3.OperationalError, CorruptIndex
         with closing(self._index), suppress(*unreadable), self._index.reading():
@@ -214,5 +216,8 @@ class Disk:
             raise OSError(error.errno, f"cannot store blocks in {self._folder}: {cause}") from error
 
 
-def _checksum(key: bytes, block: NDArray[np.uint8]) -> int:
-    return zlib.crc32(block.data, zlib.crc32(key))
+def _checksum(key: bytes, encoding: int, block: Pieces) -> int:
+    crc = zlib.crc32(key, encoding)
+    for piece in block:
+        crc = zlib.crc32(piece.data, crc)
+    return crc

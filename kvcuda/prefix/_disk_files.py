@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 
 NAME = re.compile(r"([0-9a-f]{16})\.kv")
 DIRECT_ALIGNMENT = 4096
+LEAST_BOUNCED_BYTES = 64 << 10  # A smaller file that is not aligned takes the page cache.
+
+Pieces = Sequence[NDArray[np.uint8]]  # Laid end to end, they are a file's bytes.
 
 
 class BlockFiles:
@@ -28,11 +31,11 @@ class BlockFiles:
         self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
 
-    def read(self, number: int, out: NDArray[np.uint8]) -> None:
-        self._move(os.preadv, number, out, os.O_RDONLY)
+    def read(self, number: int, out: Pieces) -> None:
+        self._move(_read, number, out, os.O_RDONLY)
 
-    def write(self, number: int, block: NDArray[np.uint8]) -> None:
-        self._move(os.pwritev, number, block, os.O_WRONLY | os.O_CREAT)
+    def write(self, number: int, block: Pieces) -> None:
+        self._move(_write, number, block, os.O_WRONLY | os.O_CREAT)
 
     def remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -68,30 +71,86 @@ class BlockFiles:
         return f"{self._folder}/{number:016x}.kv"
 
     def _move(
-        self,
-        call: Callable[[int, list[memoryview], int], int],
-        number: int,
-        block: NDArray[np.uint8],
-        flags: int,
+        self, move: Callable[[int, Pieces, bool], None], number: int, pieces: Pieces, flags: int
     ) -> None:
-        def move(flags: int) -> None:
-            view, done = block.data.cast("B"), 0
-            fd = os.open(self._path(number), flags, 0o600)
+        def attempt(direct: bool) -> None:
+            fd = os.open(self._path(number), flags | os.O_DIRECT * direct, 0o600)
             try:
-                while done < len(view):
-                    moved = call(fd, [view[done:]], done)
-                    if not moved:
-                        raise OSError(errno.ENODATA, "the file is too short")
-                    done += moved
+                move(fd, pieces, direct)
             finally:
                 os.close(fd)
 
-        if not self._direct or (block.ctypes.data | block.nbytes) % DIRECT_ALIGNMENT:
-            return move(flags)
+        size = size_of(pieces)
+        if not self._direct or len(_aligned_head(pieces)) < size < LEAST_BOUNCED_BYTES:
+            return attempt(False)
         try:
-            move(flags | os.O_DIRECT)
+            attempt(True)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT):  # The file system, the memory.
                 raise
-            move(flags)
-            self._direct = False  # Only now: a file that ends off the alignment gives EINVAL too.
+            attempt(False)
+            self._direct = False  # Only now, since the cause may have been this file alone.
+
+
+def size_of(pieces: Pieces) -> int:
+    return sum(map(len, pieces))
+
+
+def _read(fd: int, out: Pieces, direct: bool) -> None:
+    size = size_of(out)
+    if (found := os.fstat(fd).st_size) != size:
+        raise OSError(errno.EBADMSG, f"the file has {found:,} bytes, not {size:,}")
+    if not direct:
+        return _transfer(os.preadv, fd, out, 0, size)
+    head = _aligned_head(out)
+    bounce = _aligned_buffer(size - len(head))
+    _transfer(os.preadv, fd, [head, bounce], 0, size)
+    for piece in _after(out, len(head)):
+        piece[:], bounce = bounce[: len(piece)], bounce[len(piece) :]
+
+
+def _write(fd: int, block: Pieces, direct: bool) -> None:
+    size, done = size_of(block), 0
+    if direct:
+        head, done = _aligned_head(block), size - size % DIRECT_ALIGNMENT
+        bounce = _aligned_buffer(size - len(head))
+        if rest := _after(block, len(head)):
+            np.concatenate(rest, out=bounce[: size - len(head)])
+        _transfer(os.pwritev, fd, [head, bounce[: done - len(head)]], 0, done)
+        if done < size:  # Padding would take the file past its reservation.
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_DIRECT)
+    _transfer(os.pwritev, fd, block, done, size)
+
+
+def _transfer(
+    call: Callable[[int, list[memoryview], int], int], fd: int, pieces: Pieces, at: int, end: int
+) -> None:
+    """Moves the bytes from `at` to `end`, between a file and pieces that start where it does."""
+    while at < end:
+        moved = call(fd, [piece.data for piece in _after(pieces, at)], at)
+        if not moved:
+            raise OSError(errno.ENODATA, "the file is too short")
+        at += moved
+
+
+def _after(pieces: Pieces, count: int) -> Pieces:
+    """All but their first `count` bytes."""
+    rest = []
+    for piece in pieces:
+        if count < len(piece):
+            rest.append(piece[count:])
+        count = max(count - len(piece), 0)
+    return rest
+
+
+def _aligned_head(pieces: Pieces) -> NDArray[np.uint8]:
+    """The start that O_DIRECT can move in place. The rest goes through an aligned buffer."""
+    first = pieces[0]
+    is_aligned = first.ctypes.data % DIRECT_ALIGNMENT == 0
+    return first[: len(first) - len(first) % DIRECT_ALIGNMENT if is_aligned else 0]
+
+
+def _aligned_buffer(least_bytes: int) -> NDArray[np.uint8]:
+    size = least_bytes + -least_bytes % DIRECT_ALIGNMENT
+    memory = np.empty(size + DIRECT_ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % DIRECT_ALIGNMENT :][:size]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
 import sqlite3
 import threading
@@ -12,10 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 APPLICATION_ID = int.from_bytes(b"KVCU")
-VERSION = 1
+VERSION = 2
 READ_WAIT_SECONDS = 0.2  # A reader waits only while a writer commits.
 WRITE_WAIT_SECONDS = 10.0
 KEYS_PER_QUERY = 512
+RAW, PACKED = 0, 1  # Encodings.
 
 SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
@@ -26,7 +28,7 @@ SCHEMA = (
     """CREATE TABLE blocks (
         number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, parent INTEGER,
         size INTEGER NOT NULL, crc INTEGER NOT NULL, used INTEGER NOT NULL,
-        children INTEGER NOT NULL DEFAULT 0)""",
+        children INTEGER NOT NULL DEFAULT 0, encoding INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX by_parent ON blocks (parent)",
     "CREATE INDEX leaves ON blocks (used) WHERE children = 0",
     """CREATE TRIGGER reserved AFTER INSERT ON loose BEGIN
@@ -47,6 +49,12 @@ SCHEMA = (
         INSERT INTO loose VALUES (old.number, old.size, 0);
     END""",
 )
+FROM_VERSION_1 = (
+    "ALTER TABLE blocks ADD COLUMN encoding INTEGER NOT NULL DEFAULT 0",
+    f"PRAGMA user_version = {VERSION}",
+)
+
+log = logging.getLogger("kvcuda.prefix")
 
 
 class Entry(NamedTuple):
@@ -54,6 +62,8 @@ class Entry(NamedTuple):
 
     key: bytes
     number: int
+    size: int
+    encoding: int
     crc: int
 
 
@@ -77,7 +87,7 @@ class Index:
 
     @contextmanager
     def reading(self) -> Iterator[Tables]:
-        """A consistent view. Raises FileNotFoundError while there is no index."""
+        """A consistent view. Raises FileNotFoundError while there is no index of this version."""
         with self._reader_lock:
             inode = self._path.stat().st_ino
             if self._reader is None or inode != self._reader_inode:  # A process replaced it.
@@ -85,13 +95,16 @@ class Index:
                 self._reader, self._reader_inode = self._connect(READ_WAIT_SECONDS), inode
             with self._noting_corruption(inode), self._reader as db:
                 db.execute("BEGIN")
-                if self._check_format(db):
-                    raise FileNotFoundError(f"{self._path} is empty")
+                if self._check_format(db) != VERSION:
+                    raise FileNotFoundError(f"{self._path} awaits its first change")
                 yield Tables(db)
 
     @contextmanager
     def changing(self) -> Iterator[Tables]:
-        """A transaction that excludes other changes, but not readers. Creates a missing index."""
+        """A transaction that excludes other changes, but not readers.
+
+        It creates a missing index, and migrates an old one.
+        """
         inode = self._prepare_file()
         with self._noting_corruption(inode), closing(self._connect(WRITE_WAIT_SECONDS)) as db:
             with db:  # First of all, as another version's schema may look corrupt to this one.
@@ -102,12 +115,18 @@ class Index:
             db.execute("PRAGMA cache_spill = OFF")
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                if is_new := self._check_format(db):
+                version = self._check_format(db)
+                if version == 1:
+                    for statement in FROM_VERSION_1:
+                        db.execute(statement)
+                elif version is None:
                     for statement in SCHEMA:
                         db.execute(statement)
                     # At random, so that no number from a lost index names a file of this one.
                     db.execute("INSERT INTO state VALUES (0, ?)", [secrets.randbits(62)])
-                yield Tables(db, is_new)
+                yield Tables(db, is_new=version is None)
+        if version == 1:
+            log.info("migrated %s from format version 1 to %d", self._path.parent, VERSION)
 
     def close(self) -> None:
         with self._reader_lock:
@@ -134,22 +153,22 @@ class Index:
             self._path.touch(0o600, exist_ok=False)
         return self._path.stat().st_ino
 
-    def _check_format(self, db: sqlite3.Connection) -> bool:
-        """Raises unless the database is ours or blank, and returns whether it is blank."""
+    def _check_format(self, db: sqlite3.Connection) -> int | None:
+        """Raises unless the database is ours or blank. Returns its version, or None if blank."""
         application, version, changes = (
             db.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("application_id", "user_version", "schema_version")
         )
         if application == version == changes == 0:
-            return True
+            return None
         if application != APPLICATION_ID:
             raise UnknownFormat(f"{self._path} is another program's database; use another folder")
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise UnknownFormat(
-                f"{self._path} has format version {version}, but this kvcuda reads version "
-                f"{VERSION}; upgrade kvcuda or use another folder"
+                f"{self._path} has format version {version}, but this kvcuda reads versions "
+                f"1 to {VERSION}; upgrade kvcuda or use another folder"
             )
-        return False
+        return int(version)
 
     @contextmanager
     def _noting_corruption(self, inode: int) -> Iterator[None]:
@@ -194,9 +213,8 @@ class Tables:
         entries: list[Entry] = []
         for start in range(0, len(keys), KEYS_PER_QUERY):
             some = keys[start : start + KEYS_PER_QUERY]
-            query = (
-                f"SELECT key, number, crc FROM blocks WHERE key IN ({','.join('?' * len(some))})"
-            )
+            query = f"""SELECT key, number, CAST(size AS INTEGER), encoding, crc FROM blocks
+                WHERE key IN ({",".join("?" * len(some))})"""
             rows = {row[0]: row for row in self._db.execute(query, some)}
             for key in some:
                 if key not in rows:
@@ -214,21 +232,21 @@ class Tables:
         """Marks a block as used. Its ancestors inherit that by the time they are leaves."""
         self._db.execute("UPDATE blocks SET used = ? WHERE key = ?", [self._tick(1)[0], key])
 
-    def reserve(self, count: int, size: int) -> range:
-        numbers = self._tick(count)
-        self._db.executemany("INSERT INTO loose VALUES (?, ?, 1)", [(n, size) for n in numbers])
+    def reserve(self, sizes: Sequence[int]) -> range:
+        numbers = self._tick(len(sizes))
+        self._db.executemany("INSERT INTO loose VALUES (?, ?, 1)", zip(numbers, sizes, strict=True))
         return numbers
 
     def is_reserved(self, number: int) -> bool:
         query = "SELECT 1 FROM loose WHERE number = ? AND reserved"
         return self._db.execute(query, [number]).fetchone() is not None
 
-    def publish(self, parent_key: bytes | None, chain: Sequence[Entry], size: int) -> None:
+    def publish(self, parent_key: bytes | None, chain: Sequence[Entry]) -> None:
         parent = None if parent_key is None else self.number(parent_key)
         used = self._tick(1)[0]
-        for key, number, crc in chain:
-            row = number, key, parent, size, crc, used
-            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, 0)", row)
+        for key, number, size, encoding, crc in chain:
+            row = number, key, parent, size, crc, used, encoding
+            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, 0, ?)", row)
             parent = number
 
     def evict(self, nbytes: int, spare: bytes | None) -> bool:

@@ -11,14 +11,11 @@ from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..core._stream import Stream
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
 from ._disk import Disk, Entry
-from ._tiers import Tiers
+from ._tiers import HostBlocks, Tiers
 
 THREADS = 16
 MAX_PREFETCHES = 64
@@ -44,10 +41,11 @@ class Reader:
         batches: deque[tuple[Claim, Reads]] = deque()
         try:
             while entries or batches:
-                if entries and (taken := self._take(min(len(entries), tiers.batch))):
-                    claim, views = taken
+                if entries and (claim := self._take(min(len(entries), tiers.batch))):
                     batches.append((claim, []))
-                    self._read([entries.popleft() for _ in views], views, batches[-1][1])
+                    self._read(
+                        [entries.popleft() for _ in claim.slots()], scratch, claim, batches[-1][1]
+                    )
                     continue
                 if not batches:  # Copies, or other threads, have all the scratch.
                     time.sleep(POLL_SECONDS)
@@ -107,9 +105,8 @@ class Reader:
                     return
                 stop = min(end, depth + 3 * tiers.batch)
                 depth, kept, claim = tiers.make_room_on_host(keys, stop)
-                views = tiers.host.views(claim)
             reads: Reads = []
-            self._read(self._disk.find(keys[depth:stop]), views, reads)
+            self._read(self._disk.find(keys[depth:stop]), tiers.host, claim, reads)
             count = _count_good(reads)
             with tiers.lock:
                 good = ledger.claim(claim.slots(0, count))
@@ -119,7 +116,7 @@ class Reader:
             if depth + count < stop:
                 return
 
-    def _take(self, count: int) -> tuple[Claim, list[NDArray[np.uint8]]] | None:
+    def _take(self, count: int) -> Claim | None:
         ledger = self._scratch.ledger
         with self._tiers.lock:
             self._tiers.require_open()
@@ -128,13 +125,13 @@ class Reader:
                 return None
             claim = ledger.claim()
             claim.take(count)
-            return claim, self._scratch.views(claim)
+            return claim
 
-    def _read(self, entries: list[Entry], views: list[NDArray[np.uint8]], reads: Reads) -> None:
+    def _read(self, entries: list[Entry], host: HostBlocks, claim: Claim, reads: Reads) -> None:
         """A read joins `reads` before it starts, so that an interrupt cannot lose track of it."""
-        for entry, out in zip(entries, views, strict=False):
+        for entry, slot in zip(entries, claim.slots(), strict=False):
             reads.append(Future())
-            read = _once(reads[-1], partial(self._disk.read, entry, out))
+            read = _once(reads[-1], partial(self._disk.read, entry, partial(host.room, slot)))
             try:
                 self._threads.submit(read)
             except RuntimeError:  # The main thread has returned, or no thread could be started.

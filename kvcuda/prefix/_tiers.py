@@ -12,9 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
 from ..offload._host_cache import HostCache
@@ -24,6 +21,7 @@ from ..offload._transfer import POLL_SECONDS
 from ..paged._cache import PagedCache
 from ..slots._ledger import CacheFullError, Claim, Ledger
 from ..slots._tenure import end_postponed
+from ._disk import RAW, Pieces
 
 T = TypeVar("T")
 
@@ -43,8 +41,14 @@ class HostBlocks:
             self._host = HostCache(cache.spec, num_blocks, device=cache.device)
             self._mover = Mover(cache, self._host, recorder=recorder)
 
-    def views(self, claim: Claim) -> list[NDArray[np.uint8]]:
-        return [self._host._block(block) for block in claim.slots()]
+    def pieces(self, claim: Claim) -> list[Pieces]:
+        return [[self._host._block(slot)] for slot in claim.slots()]
+
+    def room(self, slot: int, encoding: int, nbytes: int) -> Pieces:
+        """Where to read a stored block. ValueError if no block of this pool is like that."""
+        if (encoding, nbytes) != (RAW, self._host.spec.block_bytes):
+            raise ValueError(f"no block has encoding {encoding!r} and {nbytes:,} bytes")
+        return [self._host._block(slot)]
 
     def offload(
         self, source: Claim, target: Claim, stream: Stream, keys: list[bytes] | None, start: int

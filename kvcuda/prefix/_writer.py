@@ -15,7 +15,7 @@ from ..core._stream import Event, Stream
 from ..core._warn import WarnOnce
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ._disk import Disk
+from ._disk import RAW, Disk
 from ._tiers import HostBlocks, Tiers
 
 MAX_BACKLOG = 1 << 20  # The keys that waiting jobs keep in memory.
@@ -111,7 +111,7 @@ class Writer:
             host, claim, ready = self._find(job, depth)
         try:
             _sleep_until(ready)
-            return self._disk.write(job.keys, depth, host.views(claim)) if claim else 0
+            return self._disk.write(job.keys, depth, host.pieces(claim), RAW) if claim else 0
         finally:
             claim.release()
 
