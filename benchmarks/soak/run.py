@@ -1,0 +1,141 @@
+"""Runs the scenes in rounds, under a watchdog. Between rounds, the gauges are read."""
+
+import faulthandler
+import itertools
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kvcuda as kv
+
+from .churn import Churn
+from .content import Content
+from .gauges import make_gauges, sample
+from .offload import Offload
+from .prefix import Prefix
+from .slots import Slots
+from .worker import THREADS, Scene, Setting, Worker
+
+PARTS: dict[str, Callable[[Setting], Scene]] = {
+    "offload": Offload,
+    "slots": Slots,
+    "prefix": Prefix,
+}
+SCENES = PARTS | {"churn": partial(Churn, scenes=PARTS)}
+
+MIN_ROUNDS = 12
+MAX_ROUND_SECONDS = 5
+MIN_STEPS = 6  # Of a thread in a round, so that a slow machine does some of everything too.
+MAX_STALL_SECONDS = 0.01
+
+
+class Soak:
+    def __init__(
+        self, device: kv.Device, names: list[str], seed: int, folder: Path, patience: float
+    ) -> None:
+        self._device, self._seed, self._patience = device, seed, patience
+        self._failures: list[str] = []
+        self._watch(0)
+        self._hear_background_errors()
+        self._gauges = make_gauges(device)
+        self._rng = np.random.default_rng(seed)
+        on_host = device.ordinal is None
+        spec = kv.CacheSpec(*((3, 2, 32, 8) if on_host else (4, 4, 128, 16)), dtype="bfloat16")
+        content = Content(spec, self._rng)
+        self._scenes: dict[str, tuple[Scene, list[Worker]]] = {}
+        for name in names:
+            setting = Setting(device, spec, content, folder / name, scale=8 if on_host else 32)
+            workers = [Worker(setting, rng, i) for i, rng in enumerate(self._rng.spawn(THREADS))]
+            self._scenes[name] = SCENES[name](setting), workers
+
+    def run(self, seconds: float) -> dict[str, Any]:
+        """The report. It ends at the first failure, but for a hang, which ends the process."""
+        start = time.monotonic()
+        rounds = max(MIN_ROUNDS, round(seconds / MAX_ROUND_SECONDS))
+        for index in range(rounds):
+            self._watch(seconds / rounds)
+            self._play(until=start + seconds * (index + 1) / rounds)
+            if self._failures:
+                break
+            for scene, _ in self._scenes.values():
+                scene.rest()
+            sample(self._gauges, self._device)
+        self._watch(0)  # It stays armed, so that a hang at exit fails too.
+        counts = {name: self._close(name) for name in self._scenes}
+        gauges = {} if self._failures else self._judge(counts)
+        return {
+            "device": self._device.name,
+            "seed": self._seed,
+            "seconds": round(time.monotonic() - start, 1),
+            "counts": counts,
+            "gauges": gauges,
+            "failures": self._failures,
+        }
+
+    def _watch(self, seconds: float) -> None:
+        """This watchdog needs no GIL. It prints every thread's stack, and exits with 1."""
+        faulthandler.dump_traceback_later(seconds + self._patience, exit=True)
+
+    def _hear_background_errors(self) -> None:
+        def fail(where: object, error: BaseException | None) -> None:
+            self._failures.append(f"{where}: {''.join(traceback.format_exception(error))}")
+
+        threading.excepthook = lambda args: fail(args.thread and args.thread.name, args.exc_value)
+        sys.unraisablehook = lambda args: fail("a destructor", args.exc_value)
+        warnings.showwarning = lambda message, *_, **__: self._failures.append(repr(message))
+        warnings.filterwarnings("ignore", ".*temporary buffer", RuntimeWarning)
+
+    def _play(self, until: float) -> None:
+        def work(scene: Scene, worker: Worker) -> None:
+            for step in itertools.count():
+                if self._failures or (step >= MIN_STEPS and time.monotonic() > until):
+                    break
+                scene.step(worker)
+            worker.settle()
+
+        threads = [
+            threading.Thread(target=work, args=(scene, worker), name=name, daemon=True)
+            for name, (scene, workers) in self._scenes.items()
+            for worker in workers
+        ]
+        for thread in threads:
+            thread.start()
+        # An idle GPU ends all work at once, which hides a missing wait. So streams are stalled.
+        streams = [worker.stream for _, workers in self._scenes.values() for worker in workers]
+        while any(thread.is_alive() for thread in threads):
+            with kv.testing.hold(streams[self._rng.integers(len(streams))], 2 * self._patience):
+                time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
+            time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
+
+    def _close(self, name: str) -> dict[str, int]:
+        scene, workers = self._scenes[name]
+        counts: Counter[str] = sum((worker.counts for worker in workers), scene.close())
+        return dict(sorted(counts.items()))
+
+    def _judge(self, counts: dict[str, dict[str, int]]) -> dict[str, Any]:
+        for name, (scene, _) in self._scenes.items():
+            if missing := {"bytes compared", *scene.required} - counts[name].keys():
+                self._failures.append(f"{name} had no {', '.join(sorted(missing))}: run longer")
+        report = {}
+        for gauge in self._gauges:
+            warm, end = gauge.ends()
+            report[gauge.name] = {
+                "warm": warm,
+                "end": end,
+                "bound": gauge.bound,
+                "samples": gauge.samples,
+            }
+            if end - warm > gauge.bound:
+                self._failures.append(
+                    f"{gauge.name} grew from {warm} to {end}, by more than {gauge.bound}"
+                )
+        return report

@@ -1,0 +1,116 @@
+"""One thread's stream and dice, and its comparisons."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvcuda as kv
+
+from .content import Content, Ids
+
+T = TypeVar("T")
+
+THREADS = 2  # That share one scene.
+MAX_UNCHECKED = 16  # Comparing waits for the stream, and doing so at once would hide races.
+
+
+class WrongBytesError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: kv.Device
+    spec: kv.CacheSpec
+    content: Content
+    folder: Path
+    scale: int  # Blocks in the largest transfer or prompt.
+
+
+class Scene(ABC):
+    """Some of kvcuda's objects, and the things that threads do to them."""
+
+    required: tuple[str, ...]  # Counts that must not stay 0, or the run has proved too little.
+
+    @abstractmethod
+    def step(self, worker: "Worker") -> None: ...
+
+    def rest(self) -> None:  # noqa: B027
+        """Let work in the background end, so that it is not taken for a leak."""
+
+    def close(self) -> Counter[str]:
+        """Returns the counts that the objects kept themselves."""
+        return Counter()
+
+
+class Worker:
+    def __init__(self, setting: Setting, rng: np.random.Generator, index: int) -> None:
+        self.rng, self.index, self._content = rng, index, setting.content
+        self.stream = setting.device.stream("high" if index else "normal")
+        self.counts: Counter[str] = Counter()
+        self._unchecked: deque[tuple[str, kv.ndarray, NDArray[Any]]] = deque()
+
+    def chance(self, probability: float) -> bool:
+        return self.rng.random() < probability
+
+    def between(self, low: int, high: int) -> int:
+        return int(self.rng.integers(low, high, endpoint=True))
+
+    def pick(self, *options: T) -> T:
+        return options[self.between(0, len(options) - 1)]
+
+    def abandon(self, thing: object) -> None:
+        """Never close it. In a cycle, it ends on whichever thread next collects garbage."""
+        holder = [thing]
+        if self.chance(0.5):
+            holder.append(holder)
+        self.counts["abandoned"] += 1
+
+    def store(self, cache: kv.PagedCache, slots: Ids | kv.ndarray, ids: Ids) -> None:
+        for layer, (k, v) in enumerate(self._content.rows(ids).view(cache.spec.dtype)):
+            cache.store(layer, k, v, slots, stream=self.stream)
+        self.counts["stores"] += 1
+
+    def read(
+        self,
+        what: str,
+        cache: kv.PagedCache,
+        slots: Ids,
+        ids: Ids,
+        arrival: Callable[[int], Any] | None = None,
+    ) -> None:
+        """Expect these tokens in these slots. Each layer waits for its `arrival`."""
+        for layer, expected in enumerate(self._content.rows(ids)):
+            if arrival:
+                self.stream.wait(arrival(layer))
+            found = cache.gather(layer, slots, stream=self.stream)
+            for name, array, rows in zip("KV", found, expected, strict=True):
+                self.expect(f"{name} of layer {layer} of {what}", array, rows)
+
+    def expect(self, what: str, array: kv.ndarray, expected: NDArray[Any]) -> None:
+        self._unchecked.append((what, array, expected))
+        self.settle(MAX_UNCHECKED)
+
+    def settle(self, leave: int = 0) -> None:
+        """Make the comparisons that were put off."""
+        while len(self._unchecked) > leave:
+            what, array, expected = self._unchecked.popleft()
+            found = array.numpy().view(expected.dtype)
+            if not np.array_equal(found, expected):
+                wrong = np.argwhere(found != expected)
+                first = tuple(wrong[0].tolist())
+                raise WrongBytesError(
+                    f"{what}: {len(wrong)} of {expected.size} values differ; at {first} "
+                    f"is {found[first]:#x}, not {expected[first]:#x}"
+                )
+            self.counts["bytes compared"] += expected.nbytes
+
+
+def slots_of(blocks: Ids | list[int], block_size: int) -> Ids:
+    return (np.asarray(blocks, np.int64)[:, None] * block_size + np.arange(block_size)).ravel()
