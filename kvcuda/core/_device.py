@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import threading
 from typing import TYPE_CHECKING, ClassVar, Literal, SupportsIndex
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Priority = Literal["low", "normal", "high"] | int
 
 _HOST = -1
+_log = logging.getLogger("kvcuda.core")
 
 
 class Device:
@@ -40,6 +42,7 @@ class Device:
             with cls._opening:
                 if ordinal not in cls._opened:
                     cls._opened[ordinal] = cls._over(_open_backend(ordinal))
+                    _log.info("opened %r: %s", cls._opened[ordinal], cls._opened[ordinal].name)
         cls._opened[ordinal]._backend.check_process()
         return cls._opened[ordinal]
 
@@ -132,7 +135,8 @@ def _has_gpu() -> bool:
 
     try:
         return count_gpus() > 0
-    except NoGpuError:
+    except NoGpuError as error:
+        _log.info('"auto" is the host device: %s', str(error))
         return False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
+from ..metrics._trace import span
 from ._lease import Lessor, list_keys
 from ._ledger import MAX_SLOTS, CacheFullError, Claim
 from ._loader import Held, Load, Loader, LoadFunction
@@ -26,6 +28,8 @@ MAX_SLOT_BYTES = 1 << 40
 MAX_THREADS = 256
 
 TierName = Literal["device", "host"]
+
+_log = logging.getLogger("kvcuda.slots")
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class SlotCache(Lessor):
         self._start_empty(slot_bytes)
         self._cached.grow(num_slots)
         self._loader.host.grow(host_slots)
+        _log.info("made %s with %d host slots", repr(self), host_slots)
 
     def _start_empty(self, slot_bytes: int) -> None:
         device = self._device
@@ -163,6 +168,7 @@ class SlotCache(Lessor):
             count = slots.shrink(count)
         if slots.on_host:
             self._device._pool.unpin_if_idle()
+        _log.info("shrank the %s tier by %d slots", tier, count)
         return count
 
     def grow(self, count: int, *, tier: TierName = "device") -> None:
@@ -170,6 +176,7 @@ class SlotCache(Lessor):
         count = read_int(count, "count", 0, MAX_SLOTS)
         with self._lock:
             self._tiers(tier)[0].grow(count)
+        _log.info("grew the %s tier by %d slots", tier, count)
 
     def close(self) -> None:
         """Wait for background loads, and let the memory go once the last lease has ended."""
@@ -264,8 +271,9 @@ class SlotCache(Lessor):
             self._misses += plan.num_misses
             self._bypasses += num_bypasses
         start = time.perf_counter()
-        for event in self._finish(plan):
-            tenure.stream.wait(event)
+        with span("slot wait"):
+            for event in self._finish(plan):
+                tenure.stream.wait(event)
         with self._lock:
             self._wait_seconds += time.perf_counter() - start
         tenure.claims.extend(plan.claims)

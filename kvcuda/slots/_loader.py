@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -14,10 +15,13 @@ from numpy.typing import NDArray
 
 from ..core._device import Device
 from ..core._stream import Event, Stream
+from ..metrics._trace import span
 from ._ledger import Claim
 from ._tier import Tier
 
 LoadFunction = Callable[[Any, NDArray[np.uint8]], object]
+
+_log = logging.getLogger("kvcuda.slots")
 
 
 class Held(NamedTuple):
@@ -78,7 +82,8 @@ class Loader:
         """Call the user's `load` on a pinned slot."""
         held, num_clears = self._take(), self._num_clears
         try:
-            self._load(key, held.tier.numpy(held.slot))
+            with span("slot load"):
+                self._load(key, held.tier.numpy(held.slot))
         except BaseException:
             held.claim.release()  # Or the traceback would keep it.
             raise
@@ -143,3 +148,5 @@ class Load:
             self.copied.set_exception(error)
             if not isinstance(error, Exception):
                 raise
+            if prefetching:  # As text, or a handler that keeps records would keep the slots.
+                _log.info("skipped the prefetch of %r: %s", key, repr(error))
