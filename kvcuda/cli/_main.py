@@ -1,13 +1,16 @@
 """Picks the subcommand, and turns its errors into one line and an exit status."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import _replay
+from . import _doctor, _replay, _report
+from ._text import printable
 
-COMMANDS = {"replay": _replay}  # Each has a docstring, add_arguments(parser) and run(args).
+# Each has a docstring, add_arguments(parser) and run(args).
+COMMANDS = {"doctor": _doctor, "replay": _replay, "report": _report}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,9 +21,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         about = module.__doc__
         module.add_arguments(commands.add_parser(name, help=about, description=about))
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
     try:
         COMMANDS[args.command].run(args)
     except (ImportError, OSError, ValueError) as error:
-        sys.exit(f"kvcuda {args.command}: error: {error}")
+        sys.exit(f"kvcuda {args.command}: error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)

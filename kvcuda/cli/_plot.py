@@ -1,7 +1,7 @@
-"""Draws hits against capacity."""
+"""Draws the commands' plots."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
@@ -27,7 +27,7 @@ class Plot:
         if not existed:
             path.resolve().unlink()
 
-    def save(self, ratios: Mapping[int, float], title: str, block_size: int) -> None:
+    def save_hits(self, ratios: Mapping[int, float], title: str, block_size: int) -> None:
         sizes = sorted(ratios)
         axes = self.figure.add_subplot()
         axes.plot(sizes, [ratios[size] for size in sizes], "o-")
@@ -39,4 +39,26 @@ class Plot:
             axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
             axes.minorticks_off()
         axes.grid(alpha=0.3)
+        self.figure.savefig(self.path)
+
+    def save_percentiles(
+        self,
+        labels: Sequence[str],
+        panels: Mapping[str, Sequence[Mapping[str, float | None]]],
+        title: str,
+    ) -> None:
+        """A row for each label. A panel has the named percentiles of each row."""
+        self.figure.set_size_inches(9 + max(map(len, labels)) / 12, 1.8 + 0.25 * len(labels))
+        self.figure.suptitle(title)
+        places = range(len(labels))
+        grid = self.figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (quantity, rows) in zip(grid, panels.items(), strict=True):
+            for name, marker in zip(rows[0], "oD|", strict=True):
+                axes.plot([row[name] for row in rows], places, marker, label=name, mew=2, ms=6)
+            axes.axvline(0, color="gray", linewidth=0.8)
+            axes.set_xlabel(quantity)
+            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+            axes.grid(alpha=0.3)
+        grid[0].set_yticks(places, labels, parse_math=False, usetex=False)
+        grid[0].set_ylim(len(labels) - 0.5, -0.5)
         self.figure.savefig(self.path)

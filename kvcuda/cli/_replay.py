@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"requests: {len(requests):,}  input tokens: {num_tokens:,}  policy: {args.policy}")
         print_table(ratios, args.block_size)
     if plot:
-        plot.save(ratios, f"{args.trace.name}, policy {args.policy}", args.block_size)
+        plot.save_hits(ratios, f"{args.trace.name}, policy {args.policy}", args.block_size)
 
 
 def check_range(flag: str, value: int, limit: int) -> None:

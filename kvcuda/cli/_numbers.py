@@ -1,0 +1,54 @@
+"""Numbers as spreadsheets save them, with a point or a comma as the decimal mark."""
+
+import re
+import reprlib
+from collections.abc import Iterable
+
+_GROUPERS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}(?:[{groupers}]\d{{3}})+)"
+        rf"(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for mark, groupers in _GROUPERS.items()
+}
+_TO_PYTHON = {mark: str.maketrans(mark, ".", groupers) for mark, groupers in _GROUPERS.items()}
+LARGEST = 1e20
+
+
+def read_number(text: str, name: str, mark: str) -> float:
+    if _NUMBER[mark].fullmatch(text):
+        if abs(value := float(text.translate(_TO_PYTHON[mark]))) <= LARGEST:
+            return value
+        raise ValueError(f"{name} is {reprlib.repr(text)}, but the limit is {LARGEST:g}")
+    if any(pattern.fullmatch(text) for pattern in _NUMBER.values()):
+        raise ValueError(
+            f"{name} is {reprlib.repr(text)}, but the file's decimal mark is {mark!r}; "
+            "a spreadsheet that expects the other mark changes numbers, so use the original file"
+        )
+    raise ValueError(f"{name} is {reprlib.repr(text)}, but must be a number")
+
+
+def find_decimal_mark(figures: Iterable[str], delimiter: str) -> str:
+    """The mark of the first figure that only one fits. Others, like 1,234, could be thousands."""
+    unclear: dict[str, str] = {}
+    has_whole = False
+    for text in figures:
+        fitting = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
+        if len(fitting) == 1:
+            return fitting[0]
+        marks = [mark for mark in fitting if mark in text]
+        unclear.update(dict.fromkeys(marks, text))
+        has_whole |= bool(fitting) and not marks
+    usual = "," if delimiter == ";" else "."
+    if not unclear:
+        return usual
+    mark, example = unclear.popitem()
+    # kvcuda writes three decimals, so a mark that every figure has is the decimal one.
+    if not unclear and (not has_whole or (mark == usual and delimiter in ",;")):
+        return mark
+    raise ValueError(
+        f"{example} could have a decimal mark or a thousands separator; "
+        "say which the file's decimal mark is, with --decimal . or --decimal ,"
+    )
