@@ -5,8 +5,14 @@ SOURCES := $(wildcard kvcuda/*/*.pyx kvcuda/*/*.pxd kernels_src/*.cu kernels_src
 	kernels_src/*.h kernels_src/*.cpp)
 # It declares torch but works without, so it is installed without its dependencies.
 NIXL := nixl-cu13>=1.5.2,<1.6
+# What `dist` builds for, and what `check-dist` tests that with.
+PYTHONS ?= python3.11 python3.12 python3.13
+CUDA_PYTHONS ?= 12.9.4 13.*
+DIST_TESTS ?= $(patsubst %,tests/test_%.py,process convert dlpack store table offload prefix_disk) \
+	tests/slots/test_leases.py
 
-.PHONY: demo test lint ptx check-ptx check-install clean
+.PHONY: demo test lint ptx check-ptx dist check-dist clean
+.NOTPARALLEL:
 
 demo: .venv/built
 	$(BIN)/python examples/generate.py $(ARGS)
@@ -26,12 +32,11 @@ ptx: .venv/tools
 check-ptx: .venv/tools
 	$(BIN)/python kernels_src/build_ptx.py --check
 
-# Builds an sdist, builds a wheel from that, and runs the wheel away from the checkout.
-check-install: .venv/tools
-	rm -rf build/check && $(BIN)/python -m build -q -o build/check
-	$(PYTHON) -m venv build/check/venv
-	build/check/venv/bin/python -I -m pip install -q build/check/*.whl
-	build/check/venv/bin/python -I examples/quickstart.py
+dist: .venv/dist-tools
+	@PATH="$(CURDIR)/$(BIN):$$PATH" tools/build_dist.sh $(PYTHONS)
+
+check-dist:
+	@CUDA_PYTHONS='$(CUDA_PYTHONS)' DIST_TESTS='$(DIST_TESTS)' tools/check_dist.sh $(PYTHONS)
 
 clean:
 	rm -rf .venv build dist *.egg-info kvcuda/*/*.so
@@ -50,6 +55,10 @@ clean:
 
 # NVRTC and ptxas are pinned: other releases emit other PTX.
 .venv/tools: .venv/created Makefile
-	$(BIN)/pip install -q build cython-lint==0.22.* mypy==2.5.* ruff==0.17.* \
+	$(BIN)/pip install -q cython-lint==0.22.* mypy==2.5.* ruff==0.17.* \
 		nvidia-cuda-nvrtc-cu12==12.2.140 nvidia-cuda-nvcc-cu12==12.2.140
+	@touch $@
+
+.venv/dist-tools: .venv/created Makefile
+	$(BIN)/pip install -q auditwheel==6.* build patchelf
 	@touch $@
