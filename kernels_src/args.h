@@ -96,8 +96,12 @@ struct Plane {
   PageStrides strides;
   int64_t host_offset_bytes;  // Within a block of a host cache, where a page is [N, H, D].
   PageStrides host_strides;
+  int64_t packed_offset_bytes;  // Likewise, within a packed block's body.
+  int64_t token_stride_bytes;
+  int64_t head_stride_bytes;
   Divisor run_vectors;
   Divisor inner;
+  Divisor heads;
   uint32_t page_vectors;
 };
 
@@ -120,15 +124,38 @@ struct CopyBlocksArgs {
   uint32_t vector_bytes;
 };
 
+// Packing cuts a page into tiles, of which only the last may be short.
+#define TILE_VALUES 4096
+#define TILE_UNROLL 4  // Groups of 8 values that a thread takes.
+
+inline uint32_t padded_values(uint32_t values) { return (values + 31) / 32 * 32; }
+
+inline uint32_t tile_head_bytes(uint32_t values) { return (values + 511) / 512 * 16; }
+
+inline uint32_t packed_body_bytes(uint32_t values) {
+  return tile_head_bytes(values) + padded_values(values) / 2 * 3;
+}
+
+// Where the tiles that do not pack keep what their body has no room for.
+struct Spill {
+  char* address;
+  int64_t nbytes;
+};
+
 #define MAX_STAGED_BLOCKS 512
 
 struct StageBlocksArgs {
   const Plane* planes;
   char* staging;
   int64_t staged_block_bytes;
-  int64_t first_offset_bytes;  // The host offset of planes[0].
+  int64_t first_offset_bytes;  // The host offset of planes[0], or its packed offset.
+  const Spill* spills;
+  uint32_t* spilled;    // The bytes that each spill has taken so far.
+  uint32_t spill_step;  // 1, or 0 if the blocks share a spill.
   uint32_t vector_bytes;
   uint32_t to_cache;
+  uint32_t piece_tokens;  // The planes' pages may be pieces of the cache's,
+  Divisor pieces;         // this many to each, and `blocks` then counts pieces.
   // Here and not in memory: their upload would queue behind other transfers' copies.
   uint32_t blocks[MAX_STAGED_BLOCKS];
 };

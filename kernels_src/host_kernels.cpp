@@ -1,5 +1,7 @@
 // Runs the kernels on the host, one thread block at a time. A block's threads are fibers that take
 // turns from one barrier to the next.
+#undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <memory>
@@ -9,44 +11,56 @@
 #include "commit.cu"
 #include "copy_blocks.cu"
 #include "gather.cu"
+#include "pack_blocks.cu"
 #include "stage_blocks.cu"
 #include "store.cu"
 #include "strided_copy.cu"
 
 namespace {
 
+// A fiber is made once, and then entered by jumps: swapcontext makes a system call each time.
 struct Fiber {
-  ucontext_t context;
+  jmp_buf place;
   bool finished;
   alignas(16) char stack[64 << 10];
 };
 
 std::vector<std::unique_ptr<Fiber>> fibers;
-ucontext_t scheduler;
+jmp_buf scheduler;
 HostKernel running_kernel;
 const void* running_args;
 
+__attribute__((noinline)) void pass(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
 void run_fiber() {
-  running_kernel(running_args);
-  fibers[threadIdx.x]->finished = true;
+  for (Fiber& fiber = *fibers.back();; fiber.finished = true) {
+    pass(fiber.place, scheduler);
+    running_kernel(running_args);
+  }
+}
+
+__attribute__((noinline)) void add_fiber() {
+  Fiber& fiber = *fibers.emplace_back(new Fiber);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = fiber.stack;
+  context.uc_stack.ss_size = sizeof fiber.stack;
+  makecontext(&context, run_fiber, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 // Runs a thread to its next barrier, and returns whether it has finished instead.
 bool resume(unsigned thread) {
   threadIdx.x = thread;
-  if (!fibers[thread]->finished) swapcontext(&scheduler, &fibers[thread]->context);
+  if (!fibers[thread]->finished) pass(scheduler, fibers[thread]->place);
   return fibers[thread]->finished;
 }
 
 bool start(unsigned thread) {
-  if (thread == fibers.size()) fibers.emplace_back(new Fiber);
-  Fiber& fiber = *fibers[thread];
-  fiber.finished = false;
-  getcontext(&fiber.context);
-  fiber.context.uc_stack.ss_sp = fiber.stack;
-  fiber.context.uc_stack.ss_size = sizeof fiber.stack;
-  fiber.context.uc_link = &scheduler;
-  makecontext(&fiber.context, run_fiber, 0);
+  if (thread == fibers.size()) add_fiber();
+  fibers[thread]->finished = false;
   return resume(thread);
 }
 
@@ -65,7 +79,7 @@ void run_block() {
 
 }  // namespace
 
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x]->context, &scheduler); }
+static void __syncthreads() { pass(fibers[threadIdx.x]->place, scheduler); }
 
 std::map<std::string, HostKernel>& host_kernels() {
   static std::map<std::string, HostKernel> kernels;

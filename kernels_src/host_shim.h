@@ -1,6 +1,7 @@
 // Lets the kernels compile as plain C++ for the host device. platform.cuh includes it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -25,6 +26,13 @@ static Dim3 gridDim, blockDim, blockIdx, threadIdx;
 static bool misaligned;
 
 static void __syncthreads();
+
+using std::max;
+using std::min;
+
+// Only one thread runs at a time.
+INLINE uint32_t atomicAdd(uint32_t* to, uint32_t amount) { return (*to += amount) - amount; }
+INLINE void atomicMax(uint32_t* to, uint32_t value) { *to = max(*to, value); }
 
 INLINE void wait_for_producer() {}
 INLINE void release_consumer() {}

@@ -3,6 +3,12 @@
 
 #include "platform.cuh"
 
+INLINE char* staged_page(const StageBlocksArgs& args, const Plane& plane) {
+  const uint32_t piece = args.blocks[blockIdx.x];
+  return plane.base + piece / args.pieces * plane.page_stride_bytes +
+         piece % args.pieces * args.piece_tokens * plane.token_stride_bytes;
+}
+
 INLINE void copy_page(const Plane& plane, const char* from, PageStrides from_strides, char* to,
                       PageStrides to_strides, int bytes) {
   const uint32_t piece = blockDim.x * PAGE_UNROLL;

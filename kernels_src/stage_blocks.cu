@@ -4,7 +4,7 @@
 
 INLINE void stage_blocks(const StageBlocksArgs& args, int bytes) {
   const Plane plane = args.planes[blockIdx.y];
-  char* page = plane.base + args.blocks[blockIdx.x] * plane.page_stride_bytes;
+  char* page = staged_page(args, plane);
   char* staged = args.staging + blockIdx.x * args.staged_block_bytes +
                  (plane.host_offset_bytes - args.first_offset_bytes);
   const bool in = args.to_cache;

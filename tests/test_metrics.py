@@ -13,7 +13,8 @@ from kvcuda.testing import hold
 from .helpers import SPEC, run_script
 from .test_offload import mover_for
 
-HEADER = "RequestID,Delay(ms),Duration(ms),Bandwidth(Gbps),Peer,Bytes,Status".split(",")  # noqa: SIM905
+FIRST_HEADER = "RequestID,Delay(ms),Duration(ms),Bandwidth(Gbps),Peer,Bytes,Status"
+HEADER = [*FIRST_HEADER.split(","), "LinkBytes"]
 
 
 def read(path):
@@ -29,13 +30,20 @@ def cache(dev):
 
 
 def test_the_units(tmp_path):
-    record = kv.TransferRecord(7, "offload", "host", 100_000_000, "ok", 50, 10)
+    record = kv.TransferRecord(7, "offload", "host", 100_000_000, "ok", 50, 10, 77)
     assert record.bandwidth_gbps == 80
     _csv.append(tmp_path / "out.csv", [record, kv.TransferRecord(None, "", "host", 0, "ok", 0, 0)])
     assert read(tmp_path / "out.csv") == [
-        ["7", "50.000", "10.000", "80.000", "host", "100000000", "ok"],
-        ["", "0.000", "0.000", "0.000", "host", "0", "ok"],
+        ["7", "50.000", "10.000", "80.000", "host", "100000000", "ok", "77"],
+        ["", "0.000", "0.000", "0.000", "host", "0", "ok", ""],
     ]
+
+
+def test_a_file_without_link_bytes_goes_on_without(tmp_path):
+    path = tmp_path / "out.csv"
+    path.write_text(f"\ufeff{FIRST_HEADER}\n")
+    _csv.append(path, [kv.TransferRecord(7, "offload", "host", 8, "ok", 1, 1, 6)])
+    assert path.read_text().splitlines()[1:] == ["7,1.000,1.000,0.000,host,8,ok"]
 
 
 @pytest.mark.parametrize("clock", [None, time.monotonic, time.time])
@@ -73,8 +81,8 @@ def test_a_failure_is_marked_and_the_mover_goes_on(cache, tmp_path, monkeypatch)
     mover.offload([0], [0], request_id=2).wait()
     recorder.flush()
     failed, fine = read(tmp_path / "rank_0_offload.csv")
-    assert failed == ["1", "", "", "", "host", str(SPEC.block_bytes), "failed"]
-    assert fine[-1] == "ok"
+    assert failed == ["1", "", "", "", "host", str(SPEC.block_bytes), "failed", ""]
+    assert fine[-2:] == ["ok", str(SPEC.block_bytes)]
 
 
 def test_threads_and_ranks_share_a_folder(cache, tmp_path):
@@ -105,7 +113,7 @@ def test_records_are_written_by_exit(dev, tmp_path, name):
         kv.Mover(kv.PagedCache(spec, 1, device=dev), host, rank=3).offload([0], [0], request_id=5)
     """
     run_script(script, env={name: str(tmp_path)})
-    ((request, *_, size, status),) = read(tmp_path / "rank_3_offload.csv")
+    ((request, *_, size, status, _),) = read(tmp_path / "rank_3_offload.csv")
     assert (request, size, status) == ("5", "32", "ok")
 
 
@@ -161,7 +169,7 @@ def test_a_disk_that_fills_up_costs_one_warning_and_no_partial_row(tmp_path):
     assert run_script(script) == "1 True"
     found = read(tmp_path / "rank_0_offload.csv")
     assert 0 < len(found) < 10
-    assert all(row[-1] == "ok" for row in found)
+    assert all(row[6] == "ok" for row in found)
 
 
 def test_a_file_with_other_columns_is_left_alone(tmp_path):

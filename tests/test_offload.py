@@ -90,6 +90,7 @@ class OffloadMachine(RuleBasedStateMachine):
     """Only stores wait, for the transfers before them. The Mover must order the rest itself."""
 
     SPEC = kv.CacheSpec(3, 2, 8, 2, "bfloat16")
+    PACKED = False
     block = st.integers(0, 4)
     stream = st.integers(0, 1)
 
@@ -103,7 +104,7 @@ class OffloadMachine(RuleBasedStateMachine):
         self.cache, self.model = filled(self.dev, self.SPEC, 5, layout=layout)
         self.planes = pages(self.model, layout)
         self.parked = [np.zeros_like(plane) for plane in self.planes]
-        host = kv.HostCache(self.SPEC, 5, device=self.dev)
+        host = kv.HostCache(self.SPEC, 5, device=self.dev, packed=self.PACKED)
         self.movers = [kv.Mover(self.cache, host, staging_bytes=staging) for _ in self.streams]
 
     @rule(stream=stream, layer=st.integers(0, 2), slots=st.lists(st.integers(0, 9), unique=True))

@@ -8,7 +8,7 @@ cdef extern from "args.h" nogil:
         RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2
 
     enum:
-        MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, MAX_STAGED_BLOCKS
+        MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, TILE_VALUES, TILE_UNROLL, MAX_STAGED_BLOCKS
 
     const float MIN_SCALE
     const float MAX_SCALE
@@ -44,9 +44,10 @@ cdef extern from "args.h" nogil:
 
     struct Plane:
         char* base
-        int64_t page_stride_bytes, host_offset_bytes
+        int64_t page_stride_bytes, host_offset_bytes, packed_offset_bytes
+        int64_t token_stride_bytes, head_stride_bytes
         PageStrides strides, host_strides
-        Divisor run_vectors, inner
+        Divisor run_vectors, inner, heads
         uint32_t page_vectors
 
     struct BlockIds:
@@ -60,11 +61,21 @@ cdef extern from "args.h" nogil:
         Faults* faults
         uint32_t num_blocks, null_block, vector_bytes
 
+    uint32_t padded_values(uint32_t values)
+    uint32_t packed_body_bytes(uint32_t values)
+
+    struct Spill:
+        char* address
+        int64_t nbytes
+
     struct StageBlocksArgs:
         const Plane* planes
         char* staging
         int64_t staged_block_bytes, first_offset_bytes
-        uint32_t vector_bytes, to_cache
+        const Spill* spills
+        uint32_t* spilled
+        uint32_t spill_step, vector_bytes, to_cache, piece_tokens
+        Divisor pieces
         uint32_t blocks[MAX_STAGED_BLOCKS]
 
     struct BatchRow:

@@ -46,6 +46,7 @@ cdef class Pool:
     cdef readonly Timeline timeline
     cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
     cdef readonly int64_t spare_bytes
+    cdef readonly int64_t spare_host_bytes  # The part of that which is pinned, and can be reused.
     cdef list dropped_pins  # Addresses, sizes and buffers that are waiting to be unpinned.
     cdef readonly int64_t pinned_bytes  # Of all Pinnings, those too.
     cdef readonly int64_t paged_bytes  # Of all Pages.

@@ -11,6 +11,7 @@ from libc.stdint cimport uintptr_t
 # Spare memory past the first limit is freed when that is unlikely to wait, and past the second
 # by any allocation that is allowed to.
 cdef int64_t IDLE_SPARE_BYTES = 256 << 20
+cdef int64_t IDLE_SPARE_HOST_BYTES = 256 << 20  # On top of that. Packed offloads reserve from it.
 cdef int64_t MAX_SPARE_BYTES = <int64_t>4 << 30
 cdef int64_t SMALL_BYTES = 64 << 10  # A block counts as no less, which bounds their number too.
 
@@ -34,6 +35,7 @@ cdef class Allocation:
         if self.address:
             self.pool.spare[key].push_back(Block(self.address, self.on_host))
             self.pool.spare_bytes += max(self.nbytes, SMALL_BYTES)
+            self.pool.spare_host_bytes += self.nbytes * (key & 1)
 
 
 @cython.final
@@ -133,6 +135,7 @@ cdef class Pool:
         address = blocks.back().address
         blocks.pop_back()
         self.spare_bytes -= max(nbytes, SMALL_BYTES)
+        self.spare_host_bytes -= nbytes * on_host
         return address
 
     cpdef int unpin_dropped(self) except -1:
@@ -149,14 +152,15 @@ cdef class Pool:
         cdef unordered_map[int64_t, vector[Block]] doomed
         self.unpin_dropped()
         doomed.swap(self.spare)  # Other threads run while a free waits.
-        self.spare_bytes = 0
+        self.spare_bytes = self.spare_host_bytes = 0
         for entry in doomed:
             for block in entry.second:
                 self.timeline.backend.deallocate(block.address, block.on_host)
         return 0
 
     cpdef int trim_excess(self) except -1:
-        if self.spare_bytes > (MAX_SPARE_BYTES if self.timeline.busy else IDLE_SPARE_BYTES):
+        idle_bytes = IDLE_SPARE_BYTES + min(self.spare_host_bytes, IDLE_SPARE_HOST_BYTES)
+        if self.spare_bytes > (MAX_SPARE_BYTES if self.timeline.busy else idle_bytes):
             self.trim()
         return self.unpin_if_idle()
 

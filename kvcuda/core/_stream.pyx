@@ -112,9 +112,16 @@ cdef class Stream:
         return self.submit(&command, (), (), timing)
 
     def wait(self, awaited):
-        """Make later work wait for an event, a transfer, or what another stream has queued."""
+        """Make later work wait for an event, a transfer, or what another stream has queued.
+
+        For a transfer session, block the host until its work is queued, and raise if it fails.
+        """
         if isinstance(awaited, Stream):
             awaited = awaited.record()
+        elif not isinstance(awaited, Event) and hasattr(awaited, "_event_for_stream"):
+            self._refuse_capture("a wait for a transfer")
+            if (awaited := awaited._event_for_stream()) is None:
+                return
         awaited = getattr(awaited, "event", awaited)
         if not isinstance(awaited, Event):
             raise TypeError(f"can wait for an Event, a Stream or a transfer, not {type(awaited)}")

@@ -1,5 +1,6 @@
 """Records as rows of `rank_<r>_<direction>.csv`. The first four columns are TensorRT-LLM's."""
 
+import codecs
 import csv
 import fcntl
 import io
@@ -10,7 +11,9 @@ from pathlib import Path
 
 from ._record import TransferRecord
 
-HEADER = ["RequestID", "Delay(ms)", "Duration(ms)", "Bandwidth(Gbps)", "Peer", "Bytes", "Status"]
+HEADER = ["RequestID", "Delay(ms)", "Duration(ms)", "Bandwidth(Gbps)"]
+HEADER += ["Peer", "Bytes", "Status", "LinkBytes"]
+WIDTHS = (8, 7)  # Of each version of the format, newest first. A file keeps the one that it has.
 
 _KEPT_AS_IT_IS = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer numbers are shown as 1.2E+11.
 _FORMULA = re.compile(r"[\s=+\-@#']")
@@ -31,9 +34,12 @@ def append(path: Path, records: Iterable[TransferRecord]) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             size, header = file.seek(0, os.SEEK_END), _encode([HEADER])
-            if size and header.strip() not in os.pread(file.fileno(), len(header) + 3, 0):
+            found = os.pread(file.fileno(), len(header) + 3, 0) or header
+            names = found.removeprefix(codecs.BOM_UTF8).splitlines()[:1]
+            width = next((n for n in WIDTHS if names == _encode([HEADER[:n]]).splitlines()), None)
+            if width is None:
                 raise OSError(f"{path.name} has other columns")
-            rest = (b"" if size else header) + _encode(map(_row, records))
+            rest = (b"" if size else header) + _encode(_row(each)[:width] for each in records)
             try:
                 while rest:
                     rest = rest[file.write(rest) :]
@@ -58,4 +64,5 @@ def _row(record: TransferRecord) -> list[str]:
         as_text(record.peer),
         str(record.nbytes),
         record.status,
+        "" if record.link_bytes is None else str(record.link_bytes),
     ]

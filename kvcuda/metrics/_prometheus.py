@@ -26,6 +26,7 @@ class TransferCollector(Collector):
 
         self._count = counter("transfers", "Transfers that have ended")
         self._bytes = counter("transfer_bytes", "Their size")
+        self._link_bytes = counter("transfer_link_bytes", "What crossed the link, packed or not")
         self._delay = histogram("delay_seconds", "Time until a transfer started", _SECONDS)
         self._duration = histogram("duration_seconds", "Time from its start to its end", _SECONDS)
         self._bandwidth = histogram("bandwidth_gbps", "Its gigabits a second", _GIGABITS)
@@ -44,6 +45,7 @@ class TransferCollector(Collector):
         labels = self._rank, record.direction, record.peer
         self._count.labels(*labels, record.status).inc()
         self._bytes.labels(*labels, record.status).inc(record.nbytes)
+        self._link_bytes.labels(*labels, record.status).inc(record.link_bytes or 0)
         for histogram, value, unit in (
             (self._delay, record.delay_ms, 1e-3),
             (self._duration, record.duration_ms, 1e-3),
@@ -54,6 +56,6 @@ class TransferCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._refresh()
-        for metric in self._count, self._bytes, self._delay, self._duration, self._bandwidth:
+        counters = self._count, self._bytes, self._link_bytes, self._tokens
+        for metric in *counters, self._delay, self._duration, self._bandwidth:
             yield from metric.collect()
-        yield from self._tokens.collect()

@@ -8,15 +8,19 @@ from typing import Literal, Protocol
 
 @dataclass(frozen=True)
 class TransferRecord:
-    """Times are from GPU events. They are None while a transfer is pending, and if it failed."""
+    """Times are from GPU events. They are None unless the status is "ok".
+
+    `nbytes` is the size of the KV, and `link_bytes` what crossed the link: less if it was packed.
+    """
 
     request_id: str | int | None
     direction: str
     peer: str
     nbytes: int
-    status: Literal["pending", "ok", "failed"] = "pending"
+    status: Literal["pending", "ok", "failed", "cancelled", "timed out"] = "pending"
     delay_ms: float | None = None
     duration_ms: float | None = None
+    link_bytes: int | None = None
 
     @property
     def bandwidth_gbps(self) -> float | None:

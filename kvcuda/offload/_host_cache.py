@@ -12,6 +12,8 @@ from ..core._integers import read_int
 from ..core._pinned import pin_fresh, require_host_room
 from ..paged._spec import MAX_INDEX, CacheSpec
 from ._link import link_of
+from ._packing import body_bytes, max_spill_bytes, require_mapping, require_packable
+from ._spills import Spills
 
 CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
 
@@ -20,25 +22,52 @@ class HostCache:
     """Room for `num_blocks` blocks of a spec, for any cache layout. It starts as zeros.
 
     A block is in one piece: layer after layer, K then V, each [tokens, heads, head size].
+    With `packed`, bfloat16 blocks are kept in about 77% of their size, without loss.
     """
 
-    def __init__(self, spec: CacheSpec, num_blocks: int, *, device: DeviceLike) -> None:
+    def __init__(
+        self, spec: CacheSpec, num_blocks: int, *, device: DeviceLike, packed: bool = False
+    ) -> None:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a CacheSpec, not {type(spec)}")
         self._spec, self._device = spec, Device(device)
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
-        self._chunk_blocks = max(1, CHUNK_BYTES // spec.block_bytes)
+        self._block_bytes, self._spills = spec.block_bytes, None
+        if packed:
+            require_packable(spec)
+            require_mapping(self._device)
+            self._block_bytes = body_bytes(spec)
+            self._spills = Spills(self._device._pool, max_spill_bytes(spec))
+        self._chunk_blocks = max(1, CHUNK_BYTES // self._block_bytes)
         self._device._pool.unpin_dropped()
         firsts = range(0, self._num_blocks, self._chunk_blocks)
         counts = (min(self._chunk_blocks, self._num_blocks - first) for first in firsts)
-        require_host_room(self._num_blocks * spec.block_bytes, f"{self._num_blocks:,} blocks")
-        self._chunks = tuple(pin_fresh(self._device, [n * spec.block_bytes for n in counts]))
+        require_host_room(self._num_blocks * self._block_bytes, f"{self._num_blocks:,} blocks")
+        self._chunks = tuple(pin_fresh(self._device, [n * self._block_bytes for n in counts]))
 
     def _block(self, block: int) -> NDArray[np.uint8]:
-        """A view of a block's bytes. It waits for nothing."""
+        """A view of a block's bytes, or of its body. It waits for nothing."""
         chunk, index = divmod(block, self._chunk_blocks)
-        nbytes = self._spec.block_bytes
+        nbytes = self._block_bytes
         return self._chunks[chunk].array[index * nbytes : (index + 1) * nbytes]
+
+    def _pieces(self, block: int) -> list[NDArray[np.uint8]]:
+        """Views of a block whose offload has ended. End to end, they are its stored form."""
+        spill = self._spills.array(block) if self._spills else None
+        return [self._block(block)] if spill is None else [self._block(block), spill]
+
+    def _room(self, block: int, nbytes: int) -> list[NDArray[np.uint8]]:
+        """Views that take a stored form of `nbytes`, for a block with no transfer in flight."""
+        least = self._block_bytes
+        most = least + (max_spill_bytes(self._spec) if self._spills else 0)
+        if not least <= nbytes <= most:
+            raise ValueError(f"a block has {least:,} to {most:,} bytes, not {nbytes:,}")
+        if self._spills:
+            self._spills.replace(block, nbytes - least)
+        return self._pieces(block)
+
+    def _drop_spill(self, block: int) -> None:
+        self._room(block, self._block_bytes)
 
     def close(self) -> None:
         """Wait for this pool's transfers, and give back its memory, which waits for the GPU."""
@@ -46,6 +75,9 @@ class HostCache:
         with link.lock:
             self._chunks = ()
         link.drain(self)
+        if self._spills:
+            self._spills.clear()
+            self._device.trim()
         self._device._pool.unpin_dropped()
 
     def __enter__(self) -> Self:
@@ -55,7 +87,8 @@ class HostCache:
         self.close()
 
     def __repr__(self) -> str:
-        return f"HostCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"
+        packed = ", packed=True" if self.packed else ""
+        return f"HostCache({self.spec}, num_blocks={self.num_blocks}, device={self.device}{packed})"
 
     @property
     def spec(self) -> CacheSpec:
@@ -70,6 +103,11 @@ class HostCache:
         return self._device
 
     @property
+    def packed(self) -> bool:
+        return self._spills is not None
+
+    @property
     def nbytes(self) -> int:
-        """The pinned memory that it holds: none once it is closed."""
-        return sum(chunk.array.nbytes for chunk in self._chunks)
+        """The pinned memory that it holds, reservations included: none once it is closed."""
+        bodies = self._num_blocks * self._block_bytes if self._chunks else 0
+        return bodies + (self._spills.nbytes if self._spills else 0)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from ..core._device import Device
 from ..core._stream import Event
-from ._pipeline import Blocks, Pipeline
+from ._pipeline import Pipeline
+from ._route import Blocks
 
 # Larger slices come nearer to the link's speed, and are quicker to queue. But an urgent retrieve
 # waits for two slices of a bulk one.

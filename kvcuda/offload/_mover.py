@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 from ..core._integers import read_int
 from ..metrics._record import TransferRecord
 from ..metrics._recorder import Recorder, choose_recorder
+from ..metrics._trace import span
 from ..paged._cache import PagedCache
 from ._host_cache import HostCache
 from ._link import SLICE_BYTES, Ticket, link_of
-from ._pipeline import Blocks, Pipeline, Route
+from ._packing import Spillway
+from ._pipeline import Pipeline
+from ._route import Blocks, Route
+from ._spills import Spill
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
@@ -26,6 +32,8 @@ if TYPE_CHECKING:
 LEAST_GROUP_BYTES = 64 << 10  # Of one block.
 FIRST_SLICE_BYTES = 8 << 20
 EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time.time()'s.
+
+log = logging.getLogger("kvcuda.offload")
 
 
 class Mover:
@@ -74,7 +82,10 @@ class Mover:
 
         The stream does not wait for it. Make it wait before it writes to those blocks again.
         """
-        return self._move(False, blocks, host_blocks, stream, priority, False, request_id, since)
+        with span("offload"):
+            return self._move(
+                False, blocks, host_blocks, stream, priority, False, request_id, since
+            )
 
     def retrieve(
         self,
@@ -91,7 +102,10 @@ class Mover:
 
         Make a stream wait for it before it reads those blocks, or with `layerwise` for each layer.
         """
-        return self._move(True, blocks, host_blocks, stream, priority, layerwise, request_id, since)
+        with span("retrieve"):
+            return self._move(
+                True, blocks, host_blocks, stream, priority, layerwise, request_id, since
+            )
 
     def _move(
         self,
@@ -120,8 +134,7 @@ class Mover:
         direction = "retrieve" if to_cache else "offload"
         record = TransferRecord(request_id, direction, "host", len(on_gpu) * cache.spec.block_bytes)
         ends = (host, on_host), (cache, on_gpu)
-        slice_bytes = min(lane.slice_bytes, self._staging_bytes)
-        route = Route(cache, host, on_gpu, on_host, slice_bytes)
+        route, spills = self._plan(to_cache, on_gpu, on_host, lane.slice_bytes)
         after, ticket = [caller.record()], Ticket()
 
         with lane.lock:
@@ -130,30 +143,61 @@ class Mover:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
                 earlier = link.book(lane, ticket, *(ends if to_cache else ends[::-1]))
+                if host._spills and to_cache:
+                    spills = host._spills.lend(route)
+                elif host._spills:
+                    host._spills.book(spills)
+            ended = None
             try:
                 after += filter(None, map(Ticket.wait_until_queued, earlier))
-                start = lane.pipeline.begin(after)
+                start = lane.pipeline.begin(route, after)
                 layers = self._queue(lane.pipeline, route, layerwise)
-                ticket.end = layers[-1]
+                ticket.end = ended = layers[-1]
             except BaseException:
                 if self._recorder:
                     self._recorder._watch(replace(record, status="failed"))
                 # Part of it may be queued. Later transfers and the caller's stream come after that.
-                lane.pipeline.begin(after)
+                lane.pipeline.begin(route, after)
                 ticket.end = lane.pipeline.reach(route, timing=False)
                 caller.wait(ticket.end)
                 raise
             finally:
+                if host._spills and not to_cache:
+                    host._spills.watch(spills, route, ended)
                 ticket.queueing.release()
-        transfer = Transfer(record, waited_ms, called, start, layers)
+        log.debug("queued %s of %d blocks for request %r", direction, len(route), request_id)
+        spilled = partial(host._spills.measure, spills) if host._spills else None
+        link_bytes = len(route) * host._block_bytes
+        transfer = Transfer(record, waited_ms, called, start, layers, link_bytes, spilled)
         if self._recorder:
             self._recorder._watch(transfer)
         return transfer
 
+    def _plan(
+        self, to_cache: bool, on_gpu: Blocks, on_host: Blocks, slice_bytes: int
+    ) -> tuple[Route, list[Spill]]:
+        """A route, and what an offload into a packed host cache has reserved."""
+        host, num_layers = self._host, self._cache.spec.num_layers
+        route = Route(
+            self._cache._planes,
+            on_gpu,
+            on_host,
+            host._chunks,
+            host._chunk_blocks,
+            range(num_layers),
+            host._block_bytes // num_layers,
+            min(slice_bytes, self._staging_bytes),
+            to_cache,
+            host.packed,
+        )
+        if host._spills and to_cache:
+            route.spillway = Spillway(host.device._pool, len(route), written=False)
+        return route, host._spills.reserve(route) if host._spills and not to_cache else []
+
     def _queue(self, pipeline: Pipeline, route: Route, layerwise: bool) -> list[Event]:
         """Returns the event of each layer."""
         spec = self._cache.spec
-        total, layer_bytes = spec.num_layers, spec.block_bytes // spec.num_layers
+        total, layer_bytes = spec.num_layers, self._host._block_bytes // spec.num_layers
         layers: list[Event] = []
         while (first := len(layers)) < total:
             size, most_bytes = total, self._staging_bytes

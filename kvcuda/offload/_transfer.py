@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 
@@ -23,7 +25,12 @@ class Transfer:
         called: Event,
         start: Event,
         layers: list[Event],
+        body_bytes: int,
+        settle: Callable[[], int] | None,
     ) -> None:
+        """`settle` gives back a packed transfer's unused room, and returns its spills' size."""
+        self._link_bytes, self._settle = body_bytes, settle
+        self._settling = threading.Lock()
         self._record, self._waited_ms = record, waited_ms
         self._called, self._start, self._layers = called, start, layers
 
@@ -51,6 +58,7 @@ class Transfer:
             time.sleep(POLL_SECONDS)
         self.event.synchronize()
         self._called.synchronize()
+        self._count_link_bytes()
 
     @property
     def record(self) -> TransferRecord:
@@ -62,10 +70,17 @@ class Transfer:
                     status="ok",
                     delay_ms=self._waited_ms + max(0.0, self._start.elapsed_ms(self._called)),
                     duration_ms=self.event.elapsed_ms(self._start),
+                    link_bytes=self._count_link_bytes(),
                 )
         except RuntimeError:  # The device has failed.
             self._record = replace(self._record, status="failed")
         return self._record
+
+    def _count_link_bytes(self) -> int:
+        with self._settling:
+            if self._settle:
+                self._link_bytes, self._settle = self._link_bytes + self._settle(), None
+        return self._link_bytes
 
     def _seems_pending(self) -> bool:
         try:

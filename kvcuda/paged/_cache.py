@@ -215,7 +215,8 @@ class PagedCache(CacheOps):
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
-        self._bind(Planes(planes), k, v, scales[0], scales[1], self._null_block)
+        pages = Planes(planes, self._spec.num_layers, self._spec.block_size)
+        self._bind(pages, k, v, scales[0], scales[1], self._null_block)
 
 
 def _is_one(scale: Any) -> bool:

@@ -1,19 +1,22 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uintptr_t
 
+from ..core._args cimport Divisor
 from ..core._backend cimport Command
 from ..core._view cimport View
 
 
 @cython.final
 cdef class Planes:
-    cdef tuple views
+    cdef readonly tuple views
     cdef View table
-    cdef uint32_t vector_bytes
+    cdef uint32_t vector_bytes, per_layer, piece_tokens
+    cdef Divisor pieces  # To a page.
     cdef int64_t page_vectors  # Of the largest plane.
 
     cdef uintptr_t kernel(self, str operation) except 0
     cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept
+    cdef void shape_tiles(self, Command* command, int64_t num_planes) noexcept
 
 
 cdef inline int64_t stride_of(View view, int axis) noexcept:

@@ -1,0 +1,20 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ..core._args cimport StageBlocksArgs
+from ..core._stream cimport Stream
+from ..core._view cimport View
+
+
+@cython.final
+cdef class Spillway:
+    cdef View table  # A Spill for each block, or one for all.
+    cdef View spilled, report  # The pack kernel's counts, on the device and then on the host.
+    cdef int64_t step
+    cdef list owners  # Of the memory in the table.
+
+    cdef int add(self, int64_t index, char* address, int64_t nbytes, owner) except -1
+    cdef void aim(self, StageBlocksArgs* args, int64_t first) noexcept
+    cdef int begin(self, Stream stream) except -1
+    cdef int end(self, Stream stream) except -1
+    cdef int64_t count(self, int64_t index) noexcept

@@ -1,0 +1,103 @@
+"""The sizes of packed blocks, and what tells the kernels of one transfer where their spills are.
+
+A packed block is a body, whose size the spec decides, and a spill, which only the kernel can size.
+Bodies cross the link like any block. Kernels write and read spills in place, in host memory.
+"""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memset
+
+from ..core._args cimport Spill, StageBlocksArgs, packed_body_bytes, padded_values
+from ..core._backend cimport COPY, ZERO, new_command
+from ..core._dtypes cimport as_dtype
+from ..core._memory cimport Pool
+from ..core._stream cimport Stream
+from ..core._view cimport DEVICE, MAPPED, Memory, View
+
+MAX_LAYER_BYTES = 256 << 20  # A grid has at most 65,535 tiles to a page.
+MAX_PACKED_BYTES = 8 << 30  # Of all that shares a spill, since its offsets have 32 bits.
+
+
+def require_packable(spec):
+    if spec.dtype.name != "bfloat16":
+        raise TypeError(f"packed=True needs a bfloat16 cache, but this one is {spec.dtype}")
+    if spec.block_bytes > min(MAX_PACKED_BYTES, MAX_LAYER_BYTES * spec.num_layers):
+        raise ValueError(
+            f"packed=True takes blocks of up to {MAX_LAYER_BYTES:,} bytes a layer and "
+            f"{MAX_PACKED_BYTES:,} in all, but these have {spec.block_bytes:,}"
+        )
+
+
+def require_mapping(device):
+    if not device._backend.can_map:
+        raise RuntimeError(f"packed=True needs mapped host memory, which {device} refuses")
+
+
+cdef list page_values(spec):
+    widths = [spec.head_dim] if spec.latent_dim else [spec.head_dim, spec.v_head_dim]
+    return [spec.block_size * spec.num_kv_heads * width for width in widths]
+
+
+def body_bytes(spec):
+    return spec.num_layers * sum([packed_body_bytes(values) for values in page_values(spec)])
+
+
+def max_spill_bytes(spec):
+    return spec.num_layers * sum([padded_values(values) // 2 for values in page_values(spec)])
+
+
+cdef View new_buffer(Pool pool, int64_t nbytes, Memory place):
+    cdef View buffer = View.__new__(View)
+    buffer.allocate_flat(pool, nbytes, as_dtype(np.uint8), place)
+    return buffer
+
+
+@cython.final
+cdef class Spillway:
+    """The spills of `count` blocks, which start with none, or else one `shared` by all blocks."""
+
+    def __init__(self, Pool pool not None, int64_t count, bint written, View shared=None):
+        self.step, self.owners = shared is None, []
+        self.table = new_buffer(pool, count * sizeof(Spill), MAPPED)
+        memset(self.table.data, 0, count * sizeof(Spill))
+        if written:
+            self.spilled = new_buffer(pool, count * sizeof(uint32_t), DEVICE)
+            self.report = new_buffer(pool, count * sizeof(uint32_t), MAPPED)
+        if shared is not None:
+            self.add(0, shared.data, shared.extent[0], shared)
+
+    cdef int add(self, int64_t index, char* address, int64_t nbytes, owner) except -1:
+        (<Spill*>self.table.data)[index] = Spill(address, nbytes)
+        self.owners.append(owner)
+        return 0
+
+    cdef void aim(self, StageBlocksArgs* args, int64_t first) noexcept:
+        """Fill in the arguments for a slice that starts at the transfer's block `first`."""
+        args.spills, args.spill_step = <Spill*>self.table.data + first * self.step, self.step
+        if self.spilled is not None:
+            args.spilled = <uint32_t*>self.spilled.data + first * self.step
+
+    cdef int begin(self, Stream stream) except -1:
+        if self.spilled is not None and self.spilled.extent[0]:
+            command = new_command(ZERO)
+            command.dst, command.nbytes = self.spilled.data, self.spilled.extent[0]
+            stream.submit(&command, (), (self,))
+        return 0
+
+    cdef int end(self, Stream stream) except -1:
+        if self.spilled is not None and self.spilled.extent[0]:
+            command = new_command(COPY)
+            command.src, command.dst = self.spilled.data, self.report.data
+            command.nbytes = self.spilled.extent[0]
+            stream.submit(&command, (), (self,))
+        return 0
+
+    cdef int64_t count(self, int64_t index) noexcept:
+        return (<uint32_t*>self.report.data)[index]
+
+    def shared_bytes(self):
+        """How much of a shared spill was written, once the transfer has ended."""
+        return self.count(0)

@@ -1,0 +1,24 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libcpp.vector cimport vector
+
+from ..paged._planes cimport Planes
+from ._packing cimport Spillway
+
+
+@cython.final
+cdef class Blocks:
+    cdef vector[int32_t] ids
+
+
+@cython.final
+cdef class Route:
+    cdef Planes planes
+    cdef uintptr_t kernel
+    cdef vector[int32_t] blocks, host_blocks
+    cdef tuple chunks
+    cdef int64_t chunk_blocks, first_layer, num_layers, layer_bytes, block_bytes, slice_bytes
+    cdef bint is_staged
+    cdef public Spillway spillway  # None unless the blocks are packed.
+
+    cdef char* address(self, int64_t host_block) noexcept

@@ -1,0 +1,41 @@
+from typing import final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core._integers import Integers
+from ..core._memory import Pinning
+from ..core._ndarray import ndarray
+from ..paged._planes import Planes
+from ._packing import Spillway
+
+@final
+class Blocks:
+    def __init__(
+        self,
+        ids: Integers,
+        name: str,
+        num_blocks: int,
+        written: bool,
+        null_block: int | None = None,
+    ) -> None: ...
+    def __len__(self) -> int: ...
+    def stamp(self, last: NDArray[np.int64], column: int, number: int) -> list[int]: ...
+
+@final
+class Route:
+    spillway: Spillway | None
+    def __init__(
+        self,
+        planes: Planes,
+        blocks: Blocks,
+        host_blocks: Blocks,
+        chunks: tuple[Pinning, ...] | tuple[ndarray],
+        chunk_blocks: int,
+        layers: range,
+        layer_bytes: int,
+        slice_bytes: int,
+        to_cache: bool,
+        packed: bool,
+    ) -> None: ...
+    def __len__(self) -> int: ...

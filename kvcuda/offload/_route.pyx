@@ -1,0 +1,79 @@
+"""What one transfer moves: blocks of a cache, and their places at the other end."""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+from libcpp.algorithm cimport find, is_sorted
+from libcpp.vector cimport vector
+
+from ..core._integers cimport read_ints
+from ..core._memory cimport Pinning
+from ..core._view cimport DEVICE, View
+from ..paged._ids cimport refuse_repeats
+from ..paged._planes cimport Planes
+
+
+@cython.final
+cdef class Blocks:
+    """The checked ids at one end of a transfer. Those that are `written` must differ."""
+
+    def __init__(self, ids, str name, int64_t num_blocks, bint written, null_block=None):
+        read_ints(ids, name, 0, num_blocks - 1, self.ids)
+        if written:
+            refuse_repeats(self.ids, name, -1, 1)
+        if written and null_block is not None:
+            if find(self.ids.begin(), self.ids.end(), <int32_t>null_block) != self.ids.end():
+                raise ValueError(f"{name} has {null_block}, the null block, which is never written")
+
+    def __len__(self):
+        return self.ids.size()
+
+    def stamp(self, int64_t[:, ::1] last, int column, int64_t number):
+        """Set `column` in these blocks' rows, and return the largest that each column held."""
+        cdef vector[int64_t] largest = vector[int64_t](last.shape[1])
+        for block in self.ids:
+            for i in range(last.shape[1]):
+                largest[i] = max(largest[i], last[block, i])
+        for block in self.ids:
+            last[block, column] = number
+        return largest
+
+
+@cython.final
+cdef class Route:
+    """The pairs are in order of host block, so that neighbours share a copy.
+
+    The other end is `chunks` of `chunk_blocks` blocks each: a host cache's Pinnings, or one array.
+    A block there has `layer_bytes` for each of `layers`. A packed route needs a `spillway` too.
+    """
+
+    def __init__(
+        self, Planes planes not None, Blocks blocks, Blocks host_blocks, tuple chunks,
+        int64_t chunk_blocks, layers, int64_t layer_bytes, int64_t slice_bytes, bint to_cache,
+        bint packed,
+    ):
+        cdef vector[int32_t]* parked = &host_blocks.ids
+        cdef const Py_ssize_t[::1] order
+        self.blocks, self.host_blocks = blocks.ids, host_blocks.ids
+        if not is_sorted(parked.begin(), parked.end()):
+            order = np.argsort(<int32_t[:parked.size()]>parked.data())
+            for i in range(order.shape[0]):
+                self.blocks[i], self.host_blocks[i] = blocks.ids[order[i]], parked[0][order[i]]
+        operation = "stage_blocks" if not packed else "unpack_blocks" if to_cache else "pack_blocks"
+        self.planes, self.kernel = planes, planes.kernel(operation)
+        self.chunks, self.chunk_blocks = chunks, chunk_blocks
+        self.first_layer, self.num_layers = layers.start, len(layers)
+        self.layer_bytes, self.block_bytes = layer_bytes, layer_bytes * self.num_layers
+        self.slice_bytes = max(slice_bytes, layer_bytes)
+        self.is_staged = not (
+            chunks and isinstance(chunks[0], View) and (<View>chunks[0]).place == DEVICE
+        )
+
+    def __len__(self):
+        return self.blocks.size()
+
+    cdef char* address(self, int64_t host_block) noexcept:
+        chunk = self.chunks[host_block // self.chunk_blocks]
+        first = (<View>chunk).data if isinstance(chunk, View) else (<Pinning>chunk).address
+        return first + host_block % self.chunk_blocks * self.block_bytes

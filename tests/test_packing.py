@@ -1,0 +1,350 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
+
+import kvcuda as kv
+from kvcuda.core import _pinned
+from kvcuda.offload import _host_cache
+from kvcuda.offload._packing import body_bytes, max_spill_bytes
+from kvcuda.testing import hold
+
+from .helpers import LAYOUTS, SPEC, assert_cache, bits, cache_pair, noise, put
+from .packed_format import read_stored
+from .test_offload import OffloadMachine, pages
+
+SPECIALS = [0x0000, 0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0xFFFF, 0x7F81, 0x7F7F, 0x0080]
+TWO_LAYERS = replace(SPEC, num_layers=2)
+
+
+def normal(shape, dtype="bfloat16", seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def seeded(fill):
+    seeds = count()
+    return lambda shape, dtype: fill(shape, dtype, next(seeds))
+
+
+@st.composite
+def specs(draw):
+    head_dim = draw(st.sampled_from([1, 3, 8, 12, 46, 64, 72, 576]))
+    kind = draw(st.sampled_from(["plain", "widths", "mla"][: 2 + (head_dim > 1)]))
+    width = draw(st.sampled_from([1, 8, 24, 128]))
+    return kv.CacheSpec(
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 5)),
+        head_dim,
+        draw(st.sampled_from([1, 3, 4, 16])),
+        "bfloat16",
+        v_head_dim=width if kind == "widths" else None,
+        latent_dim=min(width, head_dim - 1) if kind == "mla" else None,
+    )
+
+
+@st.composite
+def fills(draw):
+    """Exponents in a window anywhere in the range, with a share of any other bits among them."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    top, depth = draw(st.integers(0, 255)), draw(st.sampled_from([1, 14, 15, 16, 17, 256]))
+    share = draw(st.sampled_from([0, 0.002, 0.014, 0.1, 1]))
+    patterns = st.integers(0, 2**16 - 1) | st.sampled_from(SPECIALS)
+    others = draw(st.lists(patterns, min_size=1, max_size=6))
+
+    def fill(shape, dtype):
+        exponents = np.maximum(top - rng.integers(0, depth, shape), 0)
+        values = rng.integers(0, 2**16, shape) & 0x807F | exponents << 7
+        values = np.where(rng.random(shape) < share, rng.choice(others, shape), values)
+        return values.astype(np.uint16).view(dtype)
+
+    return fill
+
+
+def in_host_order(model, spec, layout, block):
+    planes, layers = pages(model, layout), spec.num_layers
+    order = [
+        i + part * layers for i in range(layers) for part in range(1 if spec.latent_dim else 2)
+    ]
+    return np.concatenate([bits(planes[i][block]).ravel() for i in order])
+
+
+def stored(host, block):
+    return b"".join(piece.tobytes() for piece in host._pieces(block))
+
+
+def restore(host, block, data):
+    for piece in host._room(block, len(data)):
+        piece[:], data = np.frombuffer(data[: len(piece)], np.uint8), data[len(piece) :]
+
+
+def packed_mover(cache, num_blocks=4, **options):
+    host = kv.HostCache(cache.spec, num_blocks, device=cache.device, packed=True)
+    return kv.Mover(cache, host, **options), host
+
+
+@given(specs(), fills(), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS), st.data())
+def test_any_bits_come_back_and_numpy_reads_them(dev, monkeypatch, spec, fill, first, second, data):
+    monkeypatch.setattr(_host_cache, "CHUNK_BYTES", data.draw(st.integers(1, 4)) * spec.block_bytes)
+    source, before = cache_pair(dev, spec, 3, fill, layout=first)
+    target, model = cache_pair(dev, spec, 5, layout=second)
+    blocks = data.draw(st.lists(st.integers(0, 2), max_size=4))
+    parked, arrived = (data.draw(st.permutations(range(5)))[: len(blocks)] for _ in range(2))
+    staging = st.integers(1, 3 * spec.block_bytes)
+    mover, host = packed_mover(source, 5, staging_bytes=data.draw(staging))
+    out = mover.offload(blocks, parked)
+    if data.draw(st.booleans()):
+        out.wait()
+    mover = kv.Mover(target, host, staging_bytes=data.draw(staging))
+    back = mover.retrieve(parked, arrived, layerwise=data.draw(st.booleans()))
+    back.wait()
+    for new, old in zip(pages(model, second), pages(before, first), strict=True):
+        new[arrived] = old[blocks]
+    assert_cache(target, model)
+    assert_cache(source, before)
+    forms = [stored(host, block) for block in parked]
+    for block, form in zip(blocks, forms, strict=True):
+        expected = in_host_order(before, spec, first, block)
+        np.testing.assert_array_equal(read_stored(spec, form), expected)
+    for record in out.record, back.record:
+        assert record.nbytes == len(blocks) * spec.block_bytes
+        assert record.link_bytes == sum(map(len, forms))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_every_bit_pattern(dev, shuffled):
+    patterns = np.arange(2**16, dtype=np.uint16)
+    patterns = np.random.default_rng(0).permutation(patterns) if shuffled else patterns
+    cache, model = cache_pair(
+        dev, SPEC, 8, lambda shape, dtype: np.resize(patterns, shape).view(dtype)
+    )
+    mover, _ = packed_mover(cache)
+    for plane in cache.keys + cache.values:
+        mover.offload(range(4), range(4)).wait()
+        plane[:4].copy_from(1.0)
+        mover.retrieve(range(4), range(4)).wait()
+    assert_cache(cache, model)
+
+
+@pytest.mark.parametrize(("exceptions", "spilled"), [(0, 0), (60, 0), (61, 2048)])
+def test_a_tile_is_raw_only_once_its_list_is_full(dev, exceptions, spilled):
+    cache, model = cache_pair(dev, SPEC, 2, lambda shape, dtype: np.full(shape, 1.5, dtype))
+    page = model.keys[0][0].reshape(-1)
+    page[100:200], page[4000:4096] = 2.0**-14, 0  # Neither is an exception.
+    page[1000 : 1000 + 7 * exceptions : 7] = -(2.0**-15)
+    cache.keys[0].copy_from(model.keys[0])
+    mover, host = packed_mover(cache)
+    mover.offload([0], [0]).wait()
+    assert len(stored(host, 0)) == 8 * 6272 + spilled
+    mover.retrieve([0], [1]).wait()
+    model.copy_blocks([0], [1])
+    assert_cache(cache, model)
+
+
+def test_a_new_pool_is_zeros_and_an_unwritten_tail_packs(dev):
+    cache, model = cache_pair(dev, SPEC, 2, seeded(normal))
+    for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
+        theirs[0, 3:] = 0
+        ours.copy_from(theirs)
+        theirs[1] = 0
+    mover, host = packed_mover(cache)
+    mover.retrieve([3], [1])
+    mover.offload([0], [0]).wait()
+    assert len(host._pieces(0)) == 1
+    mover.retrieve([0], [0]).wait()
+    assert_cache(cache, model)
+
+
+@pytest.mark.parametrize("offset", [1, 2, 4])
+def test_a_wrapped_cache_that_is_not_aligned(dev, offset):
+    before = normal(offset + 2 * 3 * 16 * 4 * 72)
+    before[5::700] = 1e-9
+    memory = put(dev, before)
+    k, v = memory[offset:].reshape(3, 16, 4, 2, 72).transpose(3, 0, 1, 2, 4)
+    mover, _ = packed_mover(kv.PagedCache.wrap([k], [v]))
+    mover.offload([0], [1])
+    mover.retrieve([1], [2]).wait()
+    blocks = before[offset:].reshape(3, -1)
+    blocks[2] = blocks[0]
+    np.testing.assert_array_equal(bits(memory), bits(before))
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_more_blocks_than_one_slice(dev, s, layerwise):
+    cache, model = cache_pair(dev, kv.CacheSpec(3, 1, 8, 4, "bfloat16"), 2400, seeded(noise))
+    (mover, _), blocks = packed_mover(cache, 1200), np.random.default_rng(0).permutation(2400)
+    mover.offload(blocks[:1200], range(1200)[::-1], stream=s)
+    mover.retrieve(range(1200)[::-1], blocks[1200:], stream=s, layerwise=layerwise)
+    model.copy_blocks(blocks[:1200], blocks[1200:])
+    assert_cache(cache, model)
+
+
+def test_room_is_reserved_for_the_worst_case_and_given_back(dev, s):
+    good, bad = (cache_pair(dev, TWO_LAYERS, 4, seeded(fill))[0] for fill in (normal, noise))
+    (mover, host), raw = packed_mover(good), 4 * TWO_LAYERS.block_bytes
+    assert host.packed
+    assert raw / host.nbytes == 64 / 49
+    bodies = host.nbytes
+    with hold(s):
+        transfer = mover.offload(range(4), range(4), stream=s)
+        assert host.nbytes == bodies + raw // 4
+    transfer.wait()
+    assert host.nbytes == transfer.record.link_bytes == bodies
+    kv.Mover(bad, host).offload([0, 1], [1, 2]).wait()
+    assert host.nbytes == bodies + raw // 8
+    good.values[1][0, :4].copy_from(bad.values[1][0, :4])  # One tile.
+    mover.offload([0, 1], [1, 2]).wait()
+    assert host.nbytes == bodies + 2048
+    host.close()
+    assert host.nbytes == dev._pool.spare_bytes == 0
+
+
+def test_reservations_are_reused_without_the_driver(dev, s):
+    mover, _ = packed_mover(cache_pair(dev, TWO_LAYERS, 4, seeded(normal))[0])
+    for turn in range(6):
+        if turn == 2:
+            allocations = dev._pool.num_driver_allocations
+        mover.offload(range(4), range(4), stream=s).wait()
+        dev.synchronize()
+    assert dev._pool.num_driver_allocations == allocations
+
+
+def test_no_room_for_the_worst_case_changes_nothing(dev, monkeypatch):
+    cache, model = cache_pair(dev, SPEC, 2, seeded(noise))
+    mover, host = packed_mover(cache, 5000)
+    mover.offload([0], [7]).wait()
+    dev.trim()
+    held = host.nbytes
+    with monkeypatch.context() as patch:
+        patch.setattr(_pinned, "available_bytes", lambda: 2**20)
+        with pytest.raises(MemoryError, match="5,000 blocks, in case they do not pack, need"):
+            mover.offload([1] * 5000, range(5000))
+    assert host.nbytes == held
+    mover.retrieve([7], [1]).wait()
+    model.copy_blocks([0], [1])
+    assert_cache(cache, model)
+
+
+def test_a_queued_retrieve_keeps_the_spill_that_it_was_given(dev, s):
+    cache, model = cache_pair(dev, SPEC, 4, seeded(noise))
+    mover, host = packed_mover(cache)
+    other = packed_mover(cache)[0]
+    mover.offload([0], [0]).wait()
+    with hold(s):
+        transfer = mover.retrieve([0], [3], stream=s)
+        mover.offload([1], [0], priority="high", stream=dev.stream())
+        del mover, host
+        gc.collect()
+        other.offload([2] * 4, range(4), stream=dev.stream()).wait()  # Takes any spare spill.
+    transfer.wait()
+    model.copy_blocks([0], [3])
+    assert_cache(cache, model)
+    assert transfer.record.link_bytes == body_bytes(SPEC) + max_spill_bytes(SPEC)
+
+
+def test_a_failed_offload_keeps_the_pool_usable(dev, monkeypatch):
+    cache, model = cache_pair(dev, SPEC, 2, seeded(normal))
+    (mover, host), real = packed_mover(cache), kv.Mover._queue
+    with monkeypatch.context() as patch:
+        patch.setattr(kv.Mover, "_queue", lambda *args: (real(*args), 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            mover.offload([1], [0])
+    mover.offload([0], [0])
+    mover.retrieve([0], [1]).wait()
+    model.copy_blocks([0], [1])
+    assert_cache(cache, model)
+    assert host.nbytes == 4 * body_bytes(SPEC)
+
+
+def test_threads_share_a_pool(dev):
+    spec = kv.CacheSpec(2, 2, 64, 16, "bfloat16")
+    cache, model = cache_pair(dev, spec, 12, seeded(normal))
+    for plane in model.keys:
+        plane[0::3] = noise(plane[0::3].shape)  # Half of each of these blocks spills.
+    for ours, theirs in zip(cache.keys, model.keys, strict=True):
+        ours.copy_from(theirs)
+    dev.synchronize()
+    mover, host = packed_mover(cache)
+
+    def work(i):
+        stream = dev.stream()
+        for turn in range(40):
+            mover.offload([3 * i + turn % 2], [i], stream=stream)
+            stream.wait(mover.retrieve([i], [3 * i + 2], stream=stream))
+            got = cache.keys[1][3 * i + 2].copy(stream=stream)
+            np.testing.assert_array_equal(bits(got), bits(model.keys[1][3 * i + turn % 2]))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert host.nbytes == 4 * body_bytes(spec)
+
+
+class PackedMachine(OffloadMachine):
+    PACKED = True
+
+
+def test_any_mix_of_stores_transfers_and_held_streams(dev):
+    run_state_machine_as_test(
+        lambda: PackedMachine(dev), settings=settings(stateful_step_count=20, max_examples=60)
+    )
+
+
+@given(specs(), st.data())
+def test_no_content_of_a_block_reaches_outside_its_own(dev, spec, data):
+    cache, model = cache_pair(dev, spec, 3)
+    mover, host = packed_mover(cache)
+    size = body_bytes(spec) + data.draw(st.integers(0, max_spill_bytes(spec)))
+    word = data.draw(
+        st.sampled_from([b"\xff", b"\0\1\0\0", b"\7\0\xff\xff", b"\x7f\1\0\0\3\0\0\0"])
+    )
+    content = data.draw(st.sampled_from([(word * size)[:size], noise(size, "uint8").tobytes()]))
+    restore(host, 3, content)
+    mover.retrieve([3], [1]).wait()
+    for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
+        theirs[1] = ours.numpy()[1]
+    assert_cache(cache, model)
+
+
+def test_a_spill_is_never_read_past_its_end(dev):
+    spec = kv.CacheSpec(1, 1, 64, 1, "bfloat16", latent_dim=1)
+    cache = kv.PagedCache(spec, 1, device=dev)
+    mover, host = packed_mover(cache)
+    restore(host, 0, b"\0\1\0\0\4\0\0\0" + bytes(body_bytes(spec) - 8) + b"\xff" * 32)
+    whole = stored(host, 0)
+    host._drop_spill(0)  # The next spill gets that memory, so more 0xFF lies past its end.
+    restore(host, 0, whole[:-10])
+    mover.retrieve([0], [0]).wait()
+    assert bits(cache.keys[0]).ravel().tolist() == [0x7800] * 32 + [0] * 32
+    with pytest.raises(ValueError, match="a block has 112 to 144 bytes, not 145"):
+        host._room(0, 145)
+
+
+def test_a_block_of_version_1_still_unpacks(dev):
+    """Its K is a tile with exceptions, and its V a raw one."""
+    spec = kv.CacheSpec(1, 2, 40, 8, "bfloat16")
+    folder = Path(__file__).parent / "data" / "packed_v1"
+    cache = kv.PagedCache(spec, 1, device=dev)
+    mover, host = packed_mover(cache)
+    restore(host, 0, (folder / "packed.bin").read_bytes())
+    mover.retrieve([0], [0]).wait()
+    unpacked = cache.keys[0].numpy().tobytes() + cache.values[0].numpy().tobytes()
+    assert unpacked == (folder / "plain.bin").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float8_e4m3fn"])
+def test_other_dtypes_are_refused(dev, dtype):
+    with pytest.raises(TypeError, match=f"needs a bfloat16 cache, but this one is {dtype}"):
+        kv.HostCache(replace(SPEC, dtype=dtype), 1, device=dev, packed=True)
+
+
+def test_other_refusals(unmapped):
+    with pytest.raises(RuntimeError, match="needs mapped host memory"):
+        kv.HostCache(SPEC, 1, device=unmapped, packed=True)
+    with pytest.raises(ValueError, match="up to 268,435,456 bytes a layer"):
+        kv.HostCache(replace(SPEC, block_size=2**17), 1, device=unmapped, packed=True)
