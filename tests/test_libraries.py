@@ -1,6 +1,7 @@
 """The CUDA Array Interface, and real arrays, streams and graphs of other libraries."""
 
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
-from .helpers import assert_cache, assert_same, cache_pair, noise, put, rows
+from .helpers import FP8, WIDE, assert_cache, assert_same, cache_pair, noise, put, rows
 
 SPEC = kv.CacheSpec(1, 2, 64, 16, "float16")
 
@@ -23,6 +24,14 @@ def interface_only(array, **changes):
     return SimpleNamespace(
         __cuda_array_interface__={**array.__cuda_array_interface__, **changes}, base=array
     )
+
+
+def write_late(gpu, array, value, stream):
+    """Queue a write behind a backlog. A consumer may wait on the host, so nothing can be held."""
+    big = kv.empty(2**30, "uint8", device=gpu)
+    for _ in range(20):
+        big.copy_from(1, stream=stream)
+    array.copy_from(value, stream=stream)
 
 
 def test_the_host_device_has_no_cuda_array_interface(host):
@@ -94,10 +103,7 @@ def test_cupy_arrays_and_streams_go_straight_in(gpu, cupy):
 @pytest.mark.parametrize("convert", ["from_dlpack", "asarray"])
 def test_cupy_reads_our_arrays_in_stream_order(gpu, cupy, convert):
     array, s = kv.zeros((2, 3), "int32", device=gpu), gpu.stream()
-    big = kv.empty(2**30, "uint8", device=gpu)
-    for _ in range(20):
-        big.copy_from(1, stream=s)  # CuPy may wait on the host, so the stream cannot be held.
-    array.copy_from([1, 2, 3], stream=s)
+    write_late(gpu, array, [1, 2, 3], s)
     with cupy.cuda.Stream(non_blocking=True):
         theirs = getattr(cupy, convert)(array[:, 1:])
         assert theirs.get().tolist() == [[2, 3], [2, 3]]
@@ -130,3 +136,171 @@ def test_jax_arrays_are_inputs_and_take_ours(gpu):
     cache.store(0, *map(jax.numpy.asarray, (k, v, np.array([3, 4]))), stream=s)
     model.store(0, k, v, [3, 4])
     assert_same(np.asarray(jax.dlpack.from_dlpack(cache.keys[0])), model.keys[0])
+
+
+def test_jax_and_kvcuda_wait_for_each_other(gpu):
+    jax = pytest.importorskip("jax")
+    array, s = kv.zeros(4, "int32", device=gpu), gpu.stream()
+    count = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, x: x[::-1] + 1, x))
+    big = jax.numpy.zeros(2**24, "int32")
+    for _ in range(2):  # The first time, compiling and loading hide a missing wait.
+        array.copy_from(0, stream=s)
+        array.copy_from(kv.asarray(count(big), stream=s)[:4], stream=s)
+        assert array.numpy().tolist() == [300] * 4
+    write_late(gpu, array, 7, s)
+    theirs = jax.numpy.from_dlpack(array)
+    assert theirs.tolist() == [7] * 4
+    assert theirs.unsafe_buffer_pointer() == array.ptr
+
+
+# Each library, as the same few calls on arrays of bytes. `current` makes a stream the one that
+# arrays are ordered on, and `copy` loads no kernel, since that would wait for a held stream.
+
+
+def cupy_calls():
+    cupy = pytest.importorskip("cupy")
+    return SimpleNamespace(
+        new_stream=lambda: cupy.cuda.Stream(non_blocking=True),
+        borrow=cupy.cuda.Stream.from_external,
+        current=lambda stream: stream,
+        empty=lambda size, stream: cupy.empty(size, "uint8"),
+        view=lambda ours, stream: cupy.from_dlpack(ours),
+        address=lambda array: array.data.ptr,
+        copy=lambda dst, src, stream: dst.data.copy_from_device_async(src.data, src.nbytes, stream),
+    )
+
+
+def torch_calls():
+    torch = pytest.importorskip("torch")
+    return SimpleNamespace(
+        new_stream=torch.cuda.Stream,
+        borrow=lambda ours: torch.cuda.ExternalStream(ours.handle),
+        current=torch.cuda.stream,
+        empty=lambda size, stream: torch.empty(size, dtype=torch.uint8, device="cuda"),
+        view=lambda ours, stream: torch.from_dlpack(ours),
+        address=lambda array: array.data_ptr(),
+        copy=lambda dst, src, stream: dst.copy_(src),
+    )
+
+
+def numba_calls():
+    cuda = pytest.importorskip("numba.cuda")
+    return SimpleNamespace(
+        new_stream=cuda.stream,
+        borrow=lambda ours: cuda.external_stream(ours.handle),
+        current=nullcontext,
+        empty=lambda size, stream: cuda.device_array(size, "uint8", stream=stream),
+        view=lambda ours, stream: cuda.as_cuda_array(ours),
+        address=lambda array: array.__cuda_array_interface__["data"][0],
+        copy=lambda dst, src, stream: dst.copy_to_device(src, stream=stream),
+    )
+
+
+def cuda_core_calls():
+    core = pytest.importorskip("cuda.core")
+    views = pytest.importorskip("cuda.core.utils").StridedMemoryView
+    device = core.Device(0)
+    device.set_current()
+
+    def view(ours, stream):
+        found = views.from_dlpack(ours, stream_ptr=int(stream.handle))
+        return core.Buffer.from_handle(found.ptr, found.shape[0], owner=found)
+
+    return SimpleNamespace(
+        new_stream=device.create_stream,
+        borrow=device.create_stream,
+        current=nullcontext,
+        empty=lambda size, stream: device.allocate(size, stream=stream),
+        view=view,
+        address=lambda array: int(array.handle),
+        copy=lambda dst, src, stream: dst.copy_from(src, stream=stream),
+    )
+
+
+@pytest.fixture(params=[cupy_calls, torch_calls, numba_calls, cuda_core_calls])
+def library(gpu, request):
+    calls = request.param()
+    calls.names_its_stream = request.param is not cuda_core_calls
+    return calls
+
+
+def test_we_read_their_array_after_their_stream(gpu, library):
+    theirs, data = library.new_stream(), noise(256, "uint8")
+    ours = gpu.stream() if library.names_its_stream else theirs
+    target = kv.zeros(256, "uint8", device=gpu)
+    with library.current(theirs):
+        array = library.empty(256, theirs)
+        source, zeros = (library.view(x, theirs) for x in put(gpu, data, data * 0))
+        library.copy(array, zeros, theirs)
+        gpu.synchronize()
+        with hold(gpu.borrow_stream(theirs)):
+            library.copy(array, source, theirs)
+            imported = kv.asarray(array, stream=ours)
+            target.copy_from(imported.view("uint8"), stream=ours)
+            time.sleep(0.02)
+    assert_same(target, data)
+    assert imported.ptr == library.address(array)
+
+
+def test_they_read_our_array_after_our_stream(gpu, library):
+    theirs, (source, target) = library.new_stream(), put(gpu, *np.zeros((2, 256), "uint8"))
+    with library.current(theirs):
+        out = library.view(target, theirs)
+        library.copy(out, library.view(source, theirs), theirs)  # A first call may be slow.
+        gpu.synchronize()
+        write_late(gpu, source, 7, gpu.stream())
+        view = library.view(source, theirs)
+        library.copy(out, view, theirs)
+    gpu.synchronize()
+    assert target.numpy().tolist() == [7] * 256
+    assert library.address(view) == source.ptr
+
+
+@pytest.mark.parametrize("owner", ["ours", "theirs"])
+def test_both_queue_work_on_one_stream(gpu, library, owner):
+    stream = gpu.stream() if owner == "ours" else library.new_stream()
+    theirs = library.borrow(stream) if owner == "ours" else stream
+    arrays = first, _, _, last = put(gpu, *np.zeros((4, 256), "uint8"))
+    first.copy_from(7)
+    gpu.synchronize()
+    with library.current(theirs):
+        second, third = (library.view(array, theirs) for array in arrays[1:3])
+        with hold(gpu.borrow_stream(stream)):
+            arrays[1].copy_from(first, stream=stream)
+            library.copy(third, second, theirs)
+            last.copy_from(arrays[2], stream=stream)
+            time.sleep(0.02)
+    assert last.numpy().tolist() == [7] * 256
+
+
+@pytest.mark.parametrize("dtype", WIDE + FP8)
+def test_a_torch_graph_stores_into_a_torch_cache(gpu, dtype):
+    torch = pytest.importorskip("torch")
+    spec = kv.CacheSpec(1, 2, 64, 16, dtype)
+    model, (k, v) = ReferenceCache(spec, 4), rows(2, spec)
+    fused, slots = map(torch.from_dlpack, put(gpu, np.stack([k, v], axis=1), np.array([5, 63])))
+    assert fused.dtype == getattr(torch, dtype)
+    memory = torch.zeros((4, 2, 16, 2, 64), dtype=fused.dtype, device="cuda")
+    cache = kv.PagedCache.wrap([memory[:, 0]], [memory[:, 1]])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.store(0, fused[:, 0], fused[:, 1], slots, stream=torch.cuda.current_stream())
+    assert_cache(cache, model)
+    graph.replay()
+    torch.cuda.synchronize()
+    model.store(0, k, v, [5, 63])
+    assert_cache(cache, model)
+
+
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+def test_a_numba_kernel_takes_our_arrays(gpu):
+    cuda = pytest.importorskip("numba.cuda")
+
+    @cuda.jit
+    def double(array):
+        array[cuda.blockIdx.x, cuda.threadIdx.x] *= 2
+
+    array, s = put(gpu, np.arange(6).reshape(2, 3)), gpu.stream()
+    double[2, 2, cuda.external_stream(s.handle)](array[:, 1:])
+    s.synchronize()
+    assert array.numpy().tolist() == [[0, 2, 4], [3, 8, 10]]

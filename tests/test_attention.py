@@ -1,0 +1,130 @@
+"""Other people's attention kernels read each layout in place, through a step's own tables."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import kvcuda as kv
+
+LENGTHS = [1, 128, 37, 300]
+HEADS, KV_HEADS, HEAD_DIM, MAX_TOKENS = 8, 4, 128, 4096
+SCALE = HEAD_DIM**-0.5
+
+
+def attend(q, k, v):
+    k, v = (np.repeat(x.astype(float), HEADS // KV_HEADS, axis=1) for x in (k, v))
+    weights = np.exp(np.einsum("hd,thd->ht", q.astype(float), k) * SCALE)
+    return np.einsum("ht,thd->hd", weights / weights.sum(axis=1, keepdims=True), v)
+
+
+def decoding(dev, layout, block_size=16):
+    """A cache after a prefill and one decode step, in shuffled blocks that held other values."""
+    rng, rows, s = np.random.default_rng(0), range(len(LENGTHS)), dev.stream()
+    max_blocks = MAX_TOKENS // block_size
+    spec = kv.CacheSpec(1, KV_HEADS, HEAD_DIM, block_size, "bfloat16")
+    # JAX's cuDNN call wants as many blocks as the table has entries.
+    cache = kv.PagedCache(spec, len(rows) * max_blocks, device=dev, layout=layout)
+    for array in cache.keys + cache.values:
+        array.copy_from(np.full(array.shape, 5, "bfloat16"), stream=s)
+    table = kv.BlockTable(len(rows), max_blocks, block_size, device=dev)
+    free = rng.permutation(cache.num_blocks).tolist()
+    for row, length in enumerate(LENGTHS):
+        table.append(row, [free.pop() for _ in range(0, length, block_size)])
+
+    q = rng.normal(0, 2, (len(rows), HEADS, HEAD_DIM)).astype("bfloat16")
+    k, v = (
+        [rng.normal(size=(length, KV_HEADS, HEAD_DIM)).astype("bfloat16") for length in LENGTHS]
+        for _ in "kv"
+    )
+    last, zeros = np.subtract(LENGTHS, 1), np.zeros(len(rows), int)
+    for starts, counts, part in (zeros, last, np.s_[:-1]), (last, zeros + 1, np.s_[-1:]):
+        step = table.commit(rows, starts, counts, stream=s)
+        new = (np.concatenate([sequence[part] for sequence in x]) for x in (k, v))
+        cache.store(0, *new, step.slot_mapping, stream=s)
+    return SimpleNamespace(
+        step=step,
+        operands=[
+            kv.asarray(q, device=dev),
+            *cache.keys,
+            *cache.values,
+            step.block_table,
+            step.seq_lens,
+        ],
+        expected=np.stack(list(map(attend, q, k, v))),
+    )
+
+
+def assert_close(found, case):
+    np.testing.assert_allclose(np.asarray(found, float), case.expected, atol=0.04)
+
+
+def run_in_jax(dev, kernel, case):
+    jax = pytest.importorskip("jax")
+    if dev.ordinal is not None and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    operands = list(map(jax.numpy.from_dlpack, case.operands))
+    assert [x.unsafe_buffer_pointer() for x in operands] == [x.ptr for x in case.operands]
+    compiled = jax.jit(kernel).lower(*operands).compile()
+    assert_close(compiled(*operands), case)
+    if dev.ordinal is not None:  # XLA has no room for a copy of K in another layout.
+        assert compiled.memory_analysis().temp_size_in_bytes < operands[1].nbytes
+
+
+@pytest.mark.parametrize(("layout", "theirs", "axis"), [("NHD", "BTNH", 1), ("HND", "BNTH", 2)])
+def test_cudnn(gpu, layout, theirs, axis):
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    jnp = pytest.importorskip("jax.numpy")
+
+    def kernel(q, keys, values, block_table, seq_lens):
+        pages = block_table[:, None, :, None]
+        lengths = jnp.ones_like(seq_lens), seq_lens
+        options = {"scale": SCALE, "mask_type": cudnn.MaskType.PADDING, "qkv_layout": theirs}
+        q = jnp.expand_dims(q, axis)
+        mixed = cudnn.paged_attention(q, keys, values, *lengths, pages, pages, **options)
+        return mixed.squeeze(axis)
+
+    run_in_jax(gpu, kernel, decoding(gpu, layout))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_pallas(dev):
+    pallas = pytest.importorskip("jax.experimental.pallas.ops.gpu.paged_attention")
+    paged = partial(pallas.paged_attention, pages_per_compute_block=2, k_splits=2)
+
+    def kernel(q, *cache):
+        return paged(q * SCALE, *cache, interpret=dev.ordinal is None)
+
+    run_in_jax(dev, kernel, decoding(dev, "HPND"))
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HPND"])
+def test_flex_attention(gpu, layout):
+    """It reads one long sequence of tiles, and our table says which. HND has no such view."""
+    torch = pytest.importorskip("torch")
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    case = decoding(gpu, layout, block_size=128)
+    q, *pages, block_table, _ = map(torch.from_dlpack, case.operands)
+    if layout == "NHD":
+        pages = [x.permute(2, 0, 1, 3) for x in pages]
+    num_blocks = pages[0].shape[1]
+    keys, values = (x.view(1, KV_HEADS, -1, HEAD_DIM) for x in pages)
+    assert keys.data_ptr() == case.operands[1].ptr
+    indptr, indices, last_page_len = map(torch.from_dlpack, case.step.csr)
+    last_page = indices[indptr[1:] - 1]
+
+    def is_filled(row, head, query, slot):
+        return (slot // 128 != last_page[row]) | (slot % 128 < last_page_len[row])
+
+    wide_table = torch.nn.functional.pad(block_table, (0, num_blocks - block_table.shape[1]))
+    mask = flex.BlockMask.from_kv_blocks(
+        (indptr[1:] - indptr[:-1])[:, None, None],
+        wide_table[:, None, None],
+        BLOCK_SIZE=128,
+        mask_mod=is_filled,
+        seq_lengths=(1, keys.shape[2]),
+    )
+    kernel = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
+    mixed = kernel(q[:, :, None], keys, values, block_mask=mask, enable_gqa=True)
+    assert_close(mixed[:, :, 0].float().cpu().numpy(), case)
