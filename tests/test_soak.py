@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from .helpers import ROOT, run_python
+from .helpers import ROOT, run_python, run_script
 
 
 def soak(*args, plant="", device="cpu"):
@@ -107,3 +107,22 @@ def test_a_run_that_never_hits_the_disk_fails():
     plant = "from kvcuda.prefix._disk import Disk; Disk.find = lambda *_: []"
     (failure,) = failures("--seconds", 0.5, "--only", "prefix", plant=plant)
     assert "prefix had no disk tokens" in failure
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        (["7, 500\n9, 100", "7, 574\n9, 900", "7, 502\n9, 1"], "GPU memory, MiB 502"),
+        (["7, [N/A]", "7, [N/A]", "1234"], "GPU memory of all processes, MiB 1234"),
+    ],
+)
+def test_the_gpu_gauge_finds_its_process_among_others(answers, expected):
+    script = f"""
+        import subprocess, kvcuda as kv
+        from benchmarks.soak.gauges import gpu_gauge
+        answers = {answers!r}
+        subprocess.check_output = lambda *_, **__: answers.pop(0)
+        gauge = gpu_gauge(kv.Device("cpu"))
+        print(gauge.name, gauge.read())
+    """
+    assert run_script(script, path=ROOT) == expected

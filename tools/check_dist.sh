@@ -23,7 +23,8 @@ for python in "$@"; do
     tar -xf "$dist"/*.tar.gz --strip-components 1
     rm -r kvcuda ./*.egg-info  # Only the wheel is left to import.
     pip install -q "$wheel" "cuda-python==${versions[0]}"
-    python examples/quickstart.py  # With no extra installed.
+    python examples/quickstart.py  # These need no extra.
+    kvcuda doctor >doctor.txt || die "$(cat doctor.txt)"
     pip install -q hypothesis pytest
     for version in "${versions[@]}"; do
       pip install -q "cuda-python==$version" "cuda-bindings==$version"

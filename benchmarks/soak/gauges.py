@@ -39,7 +39,7 @@ def make_gauges(device: kv.Device) -> list[Gauge]:
     libc.mallopt(M_ARENA_MAX, 1)  # malloc_trim leaves the free tops of other arenas resident.
     pool = device._pool
     return [
-        *([] if device.ordinal is None else [_gpu_gauge(device)]),
+        *([] if device.ordinal is None else [gpu_gauge(device)]),
         Gauge("slot slabs, MiB", 8, lambda: pool.paged_bytes / MIB),
         Gauge("pinned memory, MiB", 16, lambda: pool.pinned_bytes / MIB),
         Gauge("resident memory, MiB", 32, _resident_mib),
@@ -70,7 +70,7 @@ def _count_threads() -> int:
     return len(os.listdir("/proc/self/task")) - len(later)
 
 
-def _gpu_gauge(device: kv.Device) -> Gauge:
+def gpu_gauge(device: kv.Device) -> Gauge:
     """The driver's figure. In a container our pid is not the driver's, so a probe finds it."""
 
     def ask(query: str) -> list[str]:
