@@ -14,7 +14,7 @@ import kvcuda as kv
 
 from . import RESULTS
 
-GROUPS = ["store", "table", "offload", "slots", "prefix"]
+GROUPS = ["store", "table", "offload", "slots", "prefix", "transfer", "packed"]
 
 
 def describe_machine() -> dict[str, str]:
@@ -36,10 +36,16 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {GROUPS}; default: all")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="for the prefix hit ratios")
     parser.add_argument("--disk", type=Path, metavar="DIR", help="where prefix may write 4 GiB")
+    parser.add_argument(
+        "--kv", type=Path, metavar="FILE", help="for packed, from benchmarks.real_kv"
+    )
     args = parser.parse_args()
     groups = args.groups or GROUPS
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
+    if "packed" in groups and not (args.kv and args.kv.is_file()):
+        parser.error("packed needs --kv FILE, which `python -m benchmarks.real_kv` makes")
+    inputs = {"prefix": (args.trace, args.disk), "packed": (args.kv,)}
     try:
         kv.Device(0)
         modules = {group: importlib.import_module(f"benchmarks.{group}") for group in groups}
@@ -50,9 +56,7 @@ def main() -> None:
         sys.exit(f"The benchmarks need a GPU. {error}")
 
     for group, module in modules.items():
-        figures, raw = (
-            module.measure(args.trace, args.disk) if group == "prefix" else module.measure()
-        )
+        figures, raw = module.measure(*inputs.get(group, ()))
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         fresh = {f"{group}.{name}": round(value, 4) for name, value in figures.items()}
         results["figures"] = dict(sorted((results.get("figures", {}) | fresh).items()))

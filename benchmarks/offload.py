@@ -12,7 +12,7 @@ from vllm.v1.kv_offload.cpu.swap_blocks_triton import swap_blocks_batch
 
 import kvcuda as kv
 
-from .timing import GIB, Link, Result, Work, milliseconds, require_equal, shared_stream
+from .timing import GIB, LINK_TURNS, Link, Result, Work, milliseconds, require_equal, shared_stream
 
 URGENT_BYTES = 16 << 20
 LAYERS, BLOCK_SIZE, HEAD_DIM = 32, 16, 128
@@ -106,7 +106,7 @@ def bandwidths(rig: Rig, link: Link, peers: Peers) -> dict[str, float]:
         rig.round_trip(offload, retrieve, name)
         rivals |= {f"{name}_offload": offload, f"{name}_retrieve": retrieve}
     del rivals["layerwise_offload"]
-    return milliseconds(rivals)
+    return milliseconds(rivals, LINK_TURNS)
 
 
 def behind(bulk: Work, work: Work, turns: int = 9) -> float:

@@ -16,6 +16,7 @@ Burst = Callable[[], object]
 Work = Callable[[], Any]  # It queues work, and returns what must be waited for.
 
 GIB = 2**30
+LINK_TURNS = 15  # A shared machine's link is unsteady.
 
 
 @cache
