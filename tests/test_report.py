@@ -109,6 +109,7 @@ def test_our_file_without_link_bytes(report):
     for group in expected["groups"]:
         group["link_share"] = None
     assert report(older) == expected
+    assert report(older.replace("Status", "Status,LinkBytes")) == expected
 
 
 def test_what_a_mover_records_is_read_back(dev, folder, report):

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
     try:
         COMMANDS[args.command].run(args)
+    except BrokenPipeError:  # As under `| head`. Python would flush stdout again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"kvcuda {args.command}: error: {printable(str(error))}")
     except KeyboardInterrupt:

@@ -20,7 +20,10 @@ DELIMITERS = ",;\t|"
 STATUSES = "ok", "failed", "cancelled", "timed out", "pending"
 
 _SUMMARY = re.compile(r"(?i)(?:grand |sub)?(?:totals?|sum|average|mean|median|min|max):?")
-_NO_BANDWIDTH = re.compile(r"(?i)-?(?:inf|nan)")  # TensorRT-LLM's, for a duration of 0.
+_NO_FIGURE = {
+    "Bandwidth": re.compile(r"(?i)-?(?:inf|nan)"),  # TensorRT-LLM's, for a duration of 0.
+    "LinkBytes": re.compile(""),
+}
 
 
 class Row(NamedTuple):
@@ -122,9 +125,10 @@ def parse_row(cells: dict[str, str], mark: str) -> Row:
 
 
 def read_figure(cells: dict[str, str], name: str, mark: str) -> float:
-    if name not in cells or (name == "Bandwidth" and _NO_BANDWIDTH.fullmatch(cells[name])):
+    text = cells.get(name)
+    if text is None or (name in _NO_FIGURE and _NO_FIGURE[name].fullmatch(text)):
         return math.nan
-    figure = read_number(cells[name], name, mark)
+    figure = read_number(text, name, mark)
     if figure < 0 and name != "Delay":  # Two machines' clocks can differ.
         raise ValueError(f"{name} is {figure:g}, but cannot be negative")
     return figure
