@@ -54,6 +54,18 @@ def test_a_load_has_ranges_and_a_lease_of_a_loaded_key_has_none(loud):
     assert (lines[:4], lines[-3:]) == (ranges, ["16", "16", "True"])
 
 
+def test_a_transfer_has_a_range(loud):
+    script = """
+        import kvcuda as kv
+        cache = kv.PagedCache(kv.CacheSpec(1, 1, 8, 4, "float32"), 1, device="cpu")
+        mover = kv.Mover(cache, kv.HostCache(cache.spec, 1, device="cpu"))
+        mover.offload([0], [0])
+        mover.retrieve([0], [0]).wait()
+    """
+    ranges = ["<kvcuda:offload>", "</offload>", "<kvcuda:retrieve>", "</retrieve>"]
+    assert run_script(script, **loud).splitlines() == ranges
+
+
 @pytest.mark.parametrize(
     ("setting", "message"), [("1", "pip install nvtx"), ("yes", "is 'yes', but must be 0 or 1")]
 )
