@@ -18,10 +18,10 @@ MAX_IN_FLIGHT = 6
 class Offload(Scene):
     required = ("stores", "offloads", "retrieves", "layerwise retrieves", "dropped transfers")
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, packed: bool = False) -> None:
         spec, device, self._scale = setting.spec, setting.device, setting.scale
         self._cache = kv.PagedCache(spec, 2 * self._scale * THREADS, device=device, layout="HND")
-        self._host = kv.HostCache(spec, 3 * self._scale * THREADS, device=device)
+        self._host = kv.HostCache(spec, 3 * self._scale * THREADS, device=device, packed=packed)
         # Small slices, so that most transfers take several.
         staging_bytes = self._scale * spec.block_bytes // 5
         self._mover = kv.Mover(self._cache, self._host, staging_bytes=staging_bytes)

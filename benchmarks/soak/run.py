@@ -27,6 +27,7 @@ from .worker import THREADS, Scene, Setting, Worker
 
 PARTS: dict[str, Callable[[Setting], Scene]] = {
     "offload": Offload,
+    "packed-offload": partial(Offload, packed=True),
     "slots": Slots,
     "prefix": Prefix,
 }
