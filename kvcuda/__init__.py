@@ -19,6 +19,9 @@ from .slots._cache import SlotCache, SlotStats
 from .slots._lease import Lease
 from .slots._ledger import CacheFullError
 from .slots._safetensors import SafetensorsSource
+from .transfer._endpoint import Endpoint
+from .transfer._session import TransferError, TransferSession
+from .transfer._shard import Shard
 
 __version__ = "0.1.0"
 
@@ -27,6 +30,7 @@ __all__ = [
     "CacheFullError",
     "CacheSpec",
     "Device",
+    "Endpoint",
     "Event",
     "Graph",
     "HostCache",
@@ -38,12 +42,15 @@ __all__ = [
     "Recorder",
     "SafetensorsSource",
     "Sequence",
+    "Shard",
     "SlotCache",
     "SlotStats",
     "Step",
     "Stream",
     "Transfer",
+    "TransferError",
     "TransferRecord",
+    "TransferSession",
     "asarray",
     "empty",
     "ndarray",

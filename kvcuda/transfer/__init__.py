@@ -1,0 +1,1 @@
+"""Sending KV to other endpoints: sessions, re-sharding, and the transports beneath them."""

@@ -1,0 +1,202 @@
+"""The channel between processes: ZeroMQ over TCP, encrypted and authenticated by CURVE."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import ipaddress
+import os
+import socket
+import time
+from typing import cast
+from urllib.parse import urlsplit
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from ._protocol import MAX_MESSAGE_BYTES
+from ._transport import Arrival, Closed, Route
+
+Socket = zmq.Socket[bytes]
+
+# A listener learns that a connection has closed only by sending on it.
+PING_SECONDS = 0.5
+LINGER_MS = 1000  # How long last messages get to leave.
+MAX_BATCH = 1024  # Messages from one socket in one poll, so that a flood cannot stall the rest.
+
+_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_NO_HANDSHAKE = "the handshake failed: the secrets differ, or that is not a kvcuda endpoint"
+
+
+def locate(address: str, name: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or parts.port is None or parts.netloc != address or "@" in address:
+            raise ValueError
+        found = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
+    except ValueError:
+        raise ValueError(f'{name} is {address!r}, but must be "host:port"') from None
+    except OSError as error:
+        raise OSError(error.errno, f"{name} is {address!r}: {error.strerror}") from None
+    # IPv4 first, so that both ends of "localhost" mean the same.
+    return ipaddress.ip_address(min(found, key=lambda entry: entry[0])[4][0]), parts.port
+
+
+def _url(host: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if host.version == 6 else f"tcp://{host}:{port}"
+
+
+class _Keys:
+    """Everyone with the secret has the same pair, and accepts no other."""
+
+    def __init__(self, secret: bytes) -> None:
+        seed = hashlib.scrypt(secret, salt=b"kvcuda transfer", n=2**14, r=8, p=1, dklen=32)
+        self.private = z85.encode(seed)
+        self.public = zmq.curve_public(self.private)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self.public
+
+
+class ZmqChannel:
+    """A dialled route is its DEALER socket; any other is the listening ROUTER's name for it."""
+
+    def __init__(self, listen: str, secret: bytes) -> None:
+        host, port = locate(listen, "listen")
+        self.is_loopback = host.is_loopback
+        self._keys, self._poller = _Keys(secret), zmq.Poller()
+        self._monitors: dict[Socket, Socket] = {}  # By dialled socket.
+        self._proved: set[Socket] = set()
+        self._callers: set[bytes] = set()
+        self._unreachable: set[bytes] = set()
+        self._next_ping = 0.0
+        with contextlib.ExitStack() as stack:
+            self._context: zmq.Context[Socket] = zmq.Context()
+            stack.callback(self._context.destroy)
+            guard = ThreadAuthenticator(self._context)
+            guard.start()
+            stack.callback(guard.stop)
+            guard.configure_curve_callback(credentials_provider=self._keys)
+            self._listener = self._open(zmq.ROUTER, host.version == 6)
+            self._listener.curve_server = self._listener.router_mandatory = True
+            try:
+                self._listener.bind(_url(host, port))
+            except zmq.ZMQError as error:
+                cause = os.strerror(error.errno or 0)
+                raise OSError(error.errno, f"cannot listen on {listen}: {cause}") from None
+            self._bell = os.fdopen(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)
+            self._poller.register(self._bell.fileno(), zmq.POLLIN)
+            stack.callback(self._bell.close)
+            self._cleanup = stack.pop_all()
+        self.address = self._listener.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        if host.is_unspecified:
+            self.address = f"{socket.gethostname()}:{self.address.rpartition(':')[2]}"
+
+    def _open(self, kind: int, ipv6: bool) -> Socket:
+        opened = self._context.socket(kind)
+        opened.curve_secretkey, opened.curve_publickey = self._keys.private, self._keys.public
+        # Up to this size a refusal can name the cause. Beyond it ZeroMQ drops the connection.
+        opened.maxmsgsize = 4 * MAX_MESSAGE_BYTES
+        opened.ipv6, opened.linger, opened.sndhwm = ipv6, LINGER_MS, 0
+        self._poller.register(opened, zmq.POLLIN)
+        return opened
+
+    def resolve(self, address: str) -> str:
+        host, port = locate(address, "address")
+        if self.is_loopback and not host.is_loopback:
+            raise ValueError(
+                f"{address} is not on loopback, to which this endpoint keeps; give it a listen= "
+                "address on that network"
+            )
+        return _url(host, port)
+
+    def dial(self, address: str) -> Route:
+        dialled = self._open(zmq.DEALER, "[" in address)
+        dialled.curve_serverkey = self._keys.public
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._monitors[dialled] = dialled.get_monitor_socket(
+            events, f"inproc://monitor-{os.urandom(8).hex()}"
+        )
+        self._poller.register(self._monitors[dialled], zmq.POLLIN)
+        dialled.connect(address)  # It keeps trying until someone listens.
+        return dialled
+
+    def hang_up(self, route: Route) -> None:
+        dialled = cast(Socket, route)
+        if monitor := self._monitors.pop(dialled, None):
+            dialled.disable_monitor()
+            for each in dialled, monitor:
+                self._poller.unregister(each)
+                each.close(None if each in self._proved else 0)
+            self._proved.discard(dialled)
+
+    def post(self, route: Route, data: bytes) -> None:
+        try:
+            if isinstance(route, bytes):
+                self._listener.send(route, _MORE)
+                self._listener.send(data, zmq.NOBLOCK)
+            elif route in self._monitors:
+                cast(Socket, route).send(data, zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            if isinstance(route, bytes):
+                self._unreachable.add(route)
+
+    def poll(self, seconds: float) -> list[Arrival]:
+        if (now := time.monotonic()) >= self._next_ping:
+            self._next_ping = now + PING_SECONDS
+            for route in *self._callers, *self._proved:
+                self.post(route, b"")
+        if self._unreachable:
+            seconds = 0
+        elif 0 < seconds < 1e-3:  # ZeroMQ counts whole milliseconds.
+            time.sleep(seconds)
+        arrivals: list[Arrival] = []
+        ready = dict(self._poller.poll(int(min(seconds, PING_SECONDS) * 1e3)))
+        if self._bell.fileno() in ready:
+            self._bell.read(8)
+        if self._listener in ready:
+            arrivals += self._read(self._listener)
+        else:  # What a caller sent before it left has all been read.
+            arrivals += [(route, Closed("the connection closed")) for route in self._unreachable]
+            self._callers -= self._unreachable
+            self._unreachable.clear()
+        for dialled, monitor in list(self._monitors.items()) if ready else ():
+            if dialled in ready:
+                arrivals += self._read(dialled)
+            elif monitor in ready:
+                arrivals += self._notice(dialled, monitor)
+        return arrivals
+
+    def _read(self, source: Socket) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        with contextlib.suppress(zmq.Again):
+            for _ in range(MAX_BATCH):
+                frames = source.recv_multipart(zmq.NOBLOCK)
+                route: Route = source
+                if source is self._listener:
+                    self._callers.add(route := frames.pop(0))
+                if data := b"".join(frames):
+                    arrivals.append((route, data))
+        return arrivals
+
+    def _notice(self, dialled: Socket, monitor: Socket) -> list[Arrival]:
+        if recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._proved.add(dialled)
+            return []
+        cause = "the connection closed" if dialled in self._proved else _NO_HANDSHAKE
+        arrivals = [*self._read(dialled), (dialled, Closed(cause))]
+        self._proved.discard(dialled)  # So that nothing lingers, to reach its successor.
+        self.hang_up(dialled)
+        return arrivals
+
+    def wake(self) -> None:
+        os.eventfd_write(self._bell.fileno(), 1)
+
+    def close(self) -> None:
+        for dialled in list(self._monitors):
+            self.hang_up(dialled)
+        self._cleanup.close()

@@ -1,0 +1,52 @@
+import contextlib
+
+import pytest
+
+from .helpers import Rank, Remote
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def rank(dev, stack):
+    """Makes a rank in this process."""
+
+    def make(name, *args, **options):
+        made = Rank(dev, name, *args, **options)
+        stack.callback(made.close)
+        return made
+
+    return make
+
+
+@pytest.fixture
+def pair(rank):
+    """A sender "p" and a receiver "d" in this process, connected."""
+    sender, receiver = rank("p"), rank("d")
+    assert sender.connect(receiver.get("address")) == "d"
+    return sender, receiver
+
+
+@pytest.fixture(params=["any", "tcp"])
+def ucx(request, dev):
+    """Within a machine UCX writes straight to the peer's memory. Over TCP the peer must help."""
+    if request.param == "any":
+        return {}
+    return {"UCX_TLS": "tcp,self" if dev.ordinal is None else "tcp,self,cuda_copy"}
+
+
+@pytest.fixture
+def remote(dev, stack):
+    """Makes a rank in a process of its own, on NIXL."""
+
+    def make(name, *args, env=(), **options):
+        made = Remote(env)
+        stack.callback(made.kill)
+        made.open(dev, name, *args, **options)
+        return made
+
+    return make
