@@ -3,16 +3,19 @@
 import hashlib
 import textwrap
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 import kvcuda as kv
+from kvcuda.offload._packing import body_bytes
 from kvcuda.testing import hold
 
 from .helpers import ROOT, run_python
 
 N = 4  # Tokens a block.
 SPEC = kv.CacheSpec(num_layers=2, num_kv_heads=2, head_dim=8, block_size=N, dtype="float16")
+BF16 = replace(SPEC, dtype="bfloat16")
 PATIENCE = 20  # Seconds after which a test gives up, so that it never hangs.
 
 
@@ -27,13 +30,23 @@ def numbered(number, blocks):
 
 
 def kv_of(spec, tokens, weights):
-    """Random bits, as [tokens, layers, K or V, heads, head size]."""
+    """Random bits, as [tokens, layers, K or V, heads, head size].
+
+    In bfloat16 they pack, but not those of the letters A to M, nor the first layer's K of N to Z.
+    """
     state, rows = hashlib.shake_128(repr(weights).encode()), []
     for token in tokens:
         state.update(b"%d," % token)
         rows.append(state.digest(spec.block_bytes // spec.block_size))
     shape = len(tokens), spec.num_layers, 2, spec.num_kv_heads, spec.head_dim
-    return np.frombuffer(b"".join(rows), spec.dtype).reshape(shape)
+    rows = np.frombuffer(b"".join(rows), spec.dtype).reshape(shape)
+    if spec.dtype != BF16.dtype:
+        return rows
+    letters, bits = np.array(tokens, int) // N, rows.view(np.uint16)
+    wild = np.zeros(shape, bool)
+    wild[(ord("A") <= letters) & (letters <= ord("M"))] = True
+    wild[(ord("N") <= letters) & (letters <= ord("Z")), 0, 0] = True
+    return np.where(wild, bits, bits & 0x81FF | 0x3E00).view(spec.dtype)
 
 
 class Request:
@@ -99,6 +112,8 @@ class Request:
 class Engine:
     """A cache and its PrefixCache. Sizes are in blocks, and so are the hits that it returns."""
 
+    packs = False  # The default for `packed`, so that a whole suite can run both ways.
+
     def __init__(
         self,
         stream,
@@ -106,21 +121,23 @@ class Engine:
         host=0,
         disk=None,
         disk_blocks=256,
-        spec=SPEC,
+        spec=None,
         layout="NHD",
         null_block=None,
         **options,
     ):
-        options = {"model": "tiny@1", "max_wait": PATIENCE, **options}
+        options = {"model": "tiny@1", "max_wait": PATIENCE, "packed": self.packs, **options}
+        spec = spec or (BF16 if options["packed"] else SPEC)
+        self.block_bytes = body_bytes(spec) if options["packed"] else spec.block_bytes
         self.stream, self.model = stream, options["model"]
         self.cache = kv.PagedCache(
             spec, blocks, device=stream.device, layout=layout, null_block=null_block
         )
         self.prefix = kv.PrefixCache(
             self.cache,
-            host_bytes=host * spec.block_bytes,
+            host_bytes=host * self.block_bytes,
             disk=disk,
-            disk_bytes=disk_blocks * spec.block_bytes,
+            disk_bytes=disk_blocks * self.block_bytes,
             **options,
         )
 
@@ -161,6 +178,12 @@ class Engine:
             self.prefix.flush()
 
     @property
+    def host_bytes(self):
+        """The pinned memory that the host tier holds now."""
+        tier = self.prefix._tiers.host
+        return tier._host.nbytes if tier.ledger.size else 0
+
+    @property
     def hits(self):
         """Blocks found so far on the device, the host and the disk."""
         stats = self.prefix.stats
@@ -171,6 +194,11 @@ class Engine:
 
     def __exit__(self, *_):
         self.prefix.close()
+
+
+def stored_bytes():
+    """Of a block of an Engine with the default spec, if it packs."""
+    return body_bytes(BF16) if Engine.packs else SPEC.block_bytes
 
 
 @contextmanager

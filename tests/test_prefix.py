@@ -19,6 +19,12 @@ from .prefix_helpers import PATIENCE, SPEC, Engine, N, kv_of, numbered, prompt, 
 POLICIES = ["reuse", "lru"]
 
 
+@pytest.fixture(params=["raw", "packed"])
+def s(s, request, monkeypatch):
+    monkeypatch.setattr(Engine, "packs", request.param == "packed")
+    return s
+
+
 def test_sequences_share_whole_blocks_and_no_others(s):
     with Engine(s) as engine, engine.open([*prompt("ab"), 1]) as first:
         first.publish()
@@ -82,7 +88,7 @@ def test_a_block_table_follows_a_sequence_and_its_fork(dev, s):
 
     def step(row, seq, history, start):
         slots = table.commit([row], [start], [len(history) - start], stream=s).slot_mapping
-        rows = kv_of(SPEC, history, ("tiny@1", None))[start:]
+        rows = kv_of(engine.cache.spec, history, ("tiny@1", None))[start:]
         for layer in range(SPEC.num_layers):
             k, v = rows[:, layer, 0].copy(), rows[:, layer, 1].copy()
             engine.cache.store(layer, k, v, slots, stream=s)
@@ -531,7 +537,7 @@ def test_under_capture_nothing_changes_and_the_capture_stays_valid(dev, s):
 @pytest.mark.parametrize("direction", ["offload", "retrieve"])
 def test_a_transfer_that_fails_loses_no_block(s, monkeypatch, direction):
     def fail(*_):
-        raise MemoryError("no staging")
+        raise RuntimeError("no staging")
 
     with Engine(s, host=4) as engine:
         if direction == "retrieve":
@@ -539,7 +545,7 @@ def test_a_transfer_that_fails_loses_no_block(s, monkeypatch, direction):
             engine.empty_device()
         with monkeypatch.context() as patch:
             patch.setattr(kv.Mover, "_queue", fail)
-            with pytest.raises(MemoryError, match="no staging"):
+            with pytest.raises(RuntimeError, match="no staging"):
                 engine.serve(prompt("ab"))
         s.device.synchronize()
         assert engine.prefix.num_free_blocks == 8
@@ -631,6 +637,7 @@ def test_other_bad_arguments(s):
         ({"disk": ""}, ValueError, "disk is empty"),
         ({"disk": "here", "disk_bytes": 511}, ValueError, "disk_bytes is 511"),
         ({"disk": __file__}, OSError, "cannot store blocks in"),
+        ({"packed": True, "disk": "here"}, TypeError, "needs a bfloat16 cache.*float16"),
         ({"policy": "arc"}, ValueError, "policy must be"),
         ({"max_wait": -1}, ValueError, "max_wait is -1"),
         ({"max_wait": np.nan}, ValueError, "max_wait is nan"),

@@ -27,7 +27,14 @@ from .prefix_helpers import (
     prompt,
     run_child,
     stalled,
+    stored_bytes,
 )
+
+
+@pytest.fixture(params=["raw", "packed"])
+def s(s, request, monkeypatch):
+    monkeypatch.setattr(Engine, "packs", request.param == "packed")
+    return s
 
 
 @pytest.fixture
@@ -57,7 +64,7 @@ def store(s, folder, *prompts, **options):
 
 
 def usage(folder):
-    return sum(path.stat().st_size for path in block_files(folder)) / SPEC.block_bytes
+    return sum(path.stat().st_size for path in block_files(folder)) / stored_bytes()
 
 
 @contextmanager
@@ -126,8 +133,9 @@ def test_the_writer_waits_for_the_copy_to_scratch(dev, s, folder, monkeypatch, s
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_a_hit_is_not_overwritten_by_a_warm_up_that_was_queued_before(s, folder, prefetch):
     store(s, folder, tokens := prompt("ab"))
-    junk = kv.zeros((8 * N, SPEC.num_kv_heads, SPEC.head_dim), SPEC.dtype, device=s.device)
     with Engine(s, host=4, disk=folder) as engine:
+        shape = 8 * N, SPEC.num_kv_heads, SPEC.head_dim
+        junk = kv.zeros(shape, engine.cache.spec.dtype, device=s.device)
         if prefetch:
             engine.prefix.prefetch(tokens).result(PATIENCE)
         with hold(s):
@@ -139,7 +147,11 @@ def test_a_hit_is_not_overwritten_by_a_warm_up_that_was_queued_before(s, folder,
 
 
 def truncate(files):
-    os.truncate(files[2], SPEC.block_bytes - 1)
+    os.truncate(files[2], stored_bytes() - 1)
+
+
+def extend(files):
+    os.truncate(files[2], stored_bytes() + 32)
 
 
 def flip_a_bit(files):
@@ -158,7 +170,7 @@ def swap(files):
     files[3].write_bytes(third)
 
 
-@pytest.mark.parametrize("damage", [truncate, flip_a_bit, delete, swap])
+@pytest.mark.parametrize("damage", [truncate, extend, flip_a_bit, delete, swap])
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_damage_to_the_third_of_4_blocks(s, folder, warned, damage, prefetch):
     store(s, folder, tokens := prompt("abcd"))
@@ -186,7 +198,7 @@ def test_damage_early_in_a_long_prompt_gives_all_the_scratch_back(s, folder, war
 
 
 def test_enospc_in_the_middle_of_a_block(s, folder, warned, monkeypatch):
-    real, room = os.pwritev, 2 * SPEC.block_bytes + 100
+    real, room = os.pwritev, 2 * stored_bytes() + 100
 
     def pwritev(fd, buffers, offset):
         nonlocal room
@@ -263,8 +275,8 @@ def test_an_exact_round_trip_with_and_without_o_direct(
         return real(path, flags, *args, **options)
 
     monkeypatch.setattr(os, "open", open_file)
-    store(s, folder, range(49), spec=spec)
-    with Engine(s, disk=folder, spec=spec) as engine:
+    store(s, folder, range(49), spec=spec, packed=False)
+    with Engine(s, disk=folder, spec=spec, packed=False) as engine:
         assert engine.load(range(49)) == 3
     assert [path.stat().st_size for path in block_files(folder)] == [nbytes] * 3
     assert bool(tried) == (nbytes % 4096 == 0)
@@ -465,6 +477,7 @@ def test_exit_without_close_finishes_the_writes(dev, s, folder):
         write = os.pwritev
         os.pwritev = lambda *args: time.sleep(0.02) or write(*args)
         s = kv.Device({"cpu" if dev.ordinal is None else dev.ordinal!r}).stream()
+        Engine.packs = {Engine.packs}
         engine = Engine(s, host=4, disk=folder)
         requests = [engine.open(prompt(names)).publish() for names in ("abc", "xy")]
         engine.prefix.prefetch(prompt("pq"))
@@ -495,8 +508,9 @@ def test_a_thread_goes_on_serving_after_the_main_thread_has_returned(host, folde
 
 
 def test_a_writer_killed_in_the_middle_of_a_block(s, folder):
-    script = """
+    script = f"""
         import os, signal
+        Engine.packs = {Engine.packs}
         engine, write, calls = Engine(s, disk=folder), os.pwritev, []
         engine.serve(prompt("ab"))
 

@@ -4,6 +4,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -19,12 +20,12 @@ from kvcuda.prefix import _tiers
 from kvcuda.testing import hold
 
 from .helpers import LAYOUTS
-from .prefix_helpers import PATIENCE, Engine, N, block_files, prompt
+from .prefix_helpers import BF16, PATIENCE, Engine, N, block_files, prompt
 
-# Mostly whole blocks of two kinds, so that prompts meet often.
-TAILS = st.sampled_from([[], [0], [0], [0, 1], prompt("a")[:-1], prompt("b")])
+# Mostly whole blocks of two kinds, so that prompts meet often. In bfloat16, only one packs.
+TAILS = st.sampled_from([[], [0], [0], [0, 1], prompt("a")[:-1], prompt("B")])
 PROMPTS = st.builds(
-    lambda names, tail: prompt(names)[:-1] + tail, st.text("ab", min_size=1, max_size=3), TAILS
+    lambda names, tail: prompt(names)[:-1] + tail, st.text("aB", min_size=1, max_size=3), TAILS
 )
 SALTS = st.sampled_from([None, None, None, "tenant"])
 ANY = st.integers(0, 5)
@@ -33,9 +34,9 @@ ANY = st.integers(0, 5)
 class PrefixMachine(RuleBasedStateMachine):
     """Timing decides what is a hit, so what is drawn never depends on that."""
 
-    def __init__(self, streams, totals):
+    def __init__(self, streams, totals, packed):
         super().__init__()
-        self.streams, self.totals = streams, totals
+        self.streams, self.totals, self.packed = streams, totals, packed
         self.folder, self.holds = tempfile.TemporaryDirectory(), ExitStack()
         self.engine, self.requests, self.checks, self.prefetches = None, [], [], []
         self.published, self.stale, self.opened, self.resets = set(), set(), set(), 0
@@ -50,6 +51,8 @@ class PrefixMachine(RuleBasedStateMachine):
     def create(self, **options):
         disk = Path(self.folder.name) if options["disk_blocks"] else None
         self.options = {**options, "disk": disk, "max_wait": 0}
+        if self.packed:
+            self.options |= {"spec": BF16, "packed": True}
         self.engine = Engine(self.streams[0], **self.options)
         self.size = self.engine.prefix.num_free_blocks
 
@@ -155,7 +158,9 @@ class PrefixMachine(RuleBasedStateMachine):
             self.checks.pop()()
         held = {block for request in self.requests for block in request.seq.blocks}
         assert self.engine.prefix.num_free_blocks == self.size - len(held)
-        assert len(block_files(Path(self.folder.name))) <= self.options["disk_blocks"]
+        on_disk = sum(path.stat().st_size for path in block_files(Path(self.folder.name)))
+        assert on_disk <= self.options["disk_blocks"] * self.engine.block_bytes
+        assert self.engine.host_bytes == self.options["host"] * self.engine.block_bytes
         self.check_parents()
 
     def check_parents(self):
@@ -185,9 +190,10 @@ class PrefixMachine(RuleBasedStateMachine):
         self.totals[:] = map(sum, zip(self.totals, self.engine.hits, strict=True))
         self.engine.prefix.close()
 
-    @rule(layout=st.sampled_from(LAYOUTS))
-    def restart(self, layout):
+    @rule(layout=st.sampled_from(LAYOUTS), packed=st.booleans())
+    def restart(self, layout, packed):
         self.stop()
+        self.options["packed"] = self.packed and packed
         self.engine = Engine(
             self.streams[0], layout=layout, model=self.engine.model, **self.options
         )
@@ -205,12 +211,13 @@ class PrefixMachine(RuleBasedStateMachine):
                 self.stop()
 
 
-def test_any_mix_of_sequences_held_streams_resets_and_restarts(dev, monkeypatch):
+@pytest.mark.parametrize("packed", [False, True])
+def test_any_mix_of_sequences_held_streams_resets_and_restarts(dev, monkeypatch, packed):
     monkeypatch.setattr(_tiers, "MAX_BATCH_BLOCKS", 2)
     streams, totals = [dev.stream(), dev.stream()], [0, 0, 0]
-    examples = settings().max_examples // (1 if dev.ordinal is None else 4)
+    examples = settings().max_examples // (1 if dev.ordinal is None else 4) // (1 + packed)
     run_state_machine_as_test(
-        lambda: PrefixMachine(streams, totals),
+        lambda: PrefixMachine(streams, totals, packed),
         settings=settings(max_examples=examples, stateful_step_count=30),
     )
     assert all(totals), "some tier never had a hit"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -11,10 +12,12 @@ from weakref import WeakValueDictionary
 
 from ..core._integers import read_int
 from ..metrics._recorder import Recorder, choose_recorder
+from ..offload._packing import body_bytes, require_mapping, require_packable
 from ..paged._cache import PagedCache
 from ..slots._ledger import MAX_SLOTS, Claim
 from ..slots._tenure import Tenure
 from ._disk import Disk
+from ._host_blocks import NoRoom
 from ._keys import Addition, Chain, ExtrasAt, format_digest, model_digest
 from ._reader import Reader
 from ._sequence import Sequence
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from ..core._stream import StreamLike
 
 HOST_BYTES_WITH_DISK = 256 << 20
+
+log = logging.getLogger("kvcuda.prefix")
 
 _owners: WeakValueDictionary[int, Tiers] = WeakValueDictionary()  # By the id of their cache.
 
@@ -46,8 +51,9 @@ class PrefixCache:
 
     `model` names the weights, and `shard` this process's part of them. Published blocks are also
     kept in `host_bytes` of pinned memory, by default none or with a disk 256 MiB, and in
-    `disk_bytes` of the folder `disk`. When the blocks that a call needs only wait for queued work,
-    it waits up to `max_wait` seconds for them. Any thread may use it.
+    `disk_bytes` of the folder `disk`. With `packed`, both hold more bfloat16 blocks, bit for bit.
+    When the blocks that a call needs only wait for queued work, it waits up to `max_wait` seconds
+    for them. Any thread may use it.
     """
 
     def __init__(
@@ -59,6 +65,7 @@ class PrefixCache:
         host_bytes: int | None = None,
         disk: str | os.PathLike[str] | None = None,
         disk_bytes: int = 16 << 30,
+        packed: bool = False,
         policy: Literal["reuse", "lru"] = "reuse",
         max_wait: float = 0.25,
         recorder: Recorder | None = None,
@@ -76,18 +83,23 @@ class PrefixCache:
         self._format = format_digest(cache, shard)
         self._model, self._digest = model, model_digest(self._format, model)
         self._block_size, block_bytes = cache.spec.block_size, cache.spec.block_bytes
+        if packed:
+            require_packable(cache.spec)
+            require_mapping(cache.device)
+            block_bytes = body_bytes(cache.spec)
         if host_bytes is None:
             host_bytes = 0 if disk is None else max(HOST_BYTES_WITH_DISK, block_bytes)
         if 0 < read_int(host_bytes, "host_bytes", 0, 2**63 - 1) < block_bytes:
             raise ValueError(f"host_bytes is {host_bytes}, but one block takes {block_bytes}")
         host_blocks = min(host_bytes // block_bytes, MAX_SLOTS)
         recorder = choose_recorder(recorder, rank)
-        self._tiers = Tiers(cache, host_blocks, policy, max_wait, recorder)
+        self._tiers = Tiers(cache, host_blocks, policy, max_wait, recorder, bool(packed))
         self._tokens = dict.fromkeys(("device", "host", "disk", "missed"), 0)
         self._disk = None if disk is None else Disk(disk, disk_bytes, block_bytes)
         self._reader = Reader(self._tiers, self._disk) if self._disk else None
         self._writer = Writer(self._tiers, self._disk) if self._disk else None
         _owners[id(cache)] = self._tiers
+        log.info("opened %r: packed=%s, %d host blocks, disk %s", self, packed, host_blocks, disk)
 
     def open(
         self,
@@ -210,6 +222,9 @@ class PrefixCache:
         self._tiers.host.drain()
         if self._writer:
             self._writer.flush()
+        with self._tiers.lock:
+            if not self._tiers.closed:
+                self._tiers.host.settle()
 
     def close(self) -> None:
         """Finish the pending writes, and give the pinned memory back, which waits for the GPU."""
@@ -273,7 +288,12 @@ class PrefixCache:
             source = tiers.host.ledger.claim(parked.slots(depth))
             target = tiers.device.claim(blocks[depth:end])
             after = tiers.before_retrieve(tenure.stream)
-            tenure.stream.wait(tiers.host.retrieve(source, target, after, keys, depth))
+            try:
+                tenure.stream.wait(tiers.host.retrieve(source, target, after, keys, depth))
+            except NoRoom:  # Nothing was queued.
+                source.release()
+                target.release()
+                return depth
         return max(depth, end)
 
     def _note_hits(self, seq: Sequence, on_device: int, in_memory: int) -> None:

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from ..core._stream import Stream
+from ..offload._packing import require_packable
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ._disk import Disk, Entry
-from ._tiers import HostBlocks, Tiers
+from ._disk import PACKED, RAW, Disk, Entry
+from ._host_blocks import HostBlocks
+from ._tiers import Tiers
 
 THREADS = 16
 MAX_PREFETCHES = 64
 
 T = TypeVar("T")
 Reads = list[Future[bool]]
+Batch = tuple[HostBlocks, Claim, Reads]
+
+log = logging.getLogger("kvcuda.prefix")
 
 
 class Reader:
     def __init__(self, tiers: Tiers, disk: Disk) -> None:
         self._tiers, self._disk = tiers, disk
-        self._scratch = tiers.new_scratch()
+        self._scratch = tiers.new_scratch(tiers.packed)
+        self._other_encoding = _other_encoding(tiers)
+        self._other_scratch: HostBlocks | None = None  # Made when a hit needs it.
+        self._other_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(THREADS, "kvcuda-read")
         self._prefetcher = ThreadPoolExecutor(1, "kvcuda-prefetch")
         self._prefetches = threading.Semaphore(MAX_PREFETCHES)
@@ -36,21 +46,20 @@ class Reader:
         self, keys: list[bytes], blocks: list[int], depth: int, end: int, stream: Stream
     ) -> int:
         """Fill a sequence's blocks from `depth` on for `stream`, and return how far that got."""
-        tiers, scratch = self._tiers, self._scratch
-        entries = deque(self._disk.find(keys[depth:end]))
-        batches: deque[tuple[Claim, Reads]] = deque()
+        tiers = self._tiers
+        entries = deque(self._with_scratch(self._disk.find(keys[depth:end])))
+        batches: deque[Batch] = deque()
         try:
             while entries or batches:
-                if entries and (claim := self._take(min(len(entries), tiers.batch))):
-                    batches.append((claim, []))
-                    self._read(
-                        [entries.popleft() for _ in claim.slots()], scratch, claim, batches[-1][1]
-                    )
+                if entries and (batch := self._take(entries)):
+                    batches.append(batch)
+                    scratch, claim, reads = batch
+                    self._read([entries.popleft()[1] for _ in claim.slots()], scratch, claim, reads)
                     continue
                 if not batches:  # Copies, or other threads, have all the scratch.
                     time.sleep(POLL_SECONDS)
                     continue
-                claim, reads = batches[0]
+                scratch, claim, reads = batches[0]
                 if count := _count_good(reads):
                     with tiers.lock:
                         tiers.require_open()
@@ -62,9 +71,9 @@ class Reader:
                     depth += count
                 if count < len(reads):
                     break
-                batches.popleft()[0].release()
+                batches.popleft()[1].release()
         finally:
-            for claim, reads in batches:
+            for _, claim, reads in batches:
                 wait([read for read in reads if not read.cancel()])
                 claim.release()
         return depth
@@ -92,6 +101,9 @@ class Reader:
         self._prefetcher.shutdown()
         self._threads.shutdown()
         self._scratch.close()
+        with self._other_lock:
+            if self._other_scratch:
+                self._other_scratch.close()
 
     def _lift(self, keys: list[bytes], end: int) -> None:
         """A few batches at a time, so that an `open` never has many reads ahead of its own."""
@@ -106,26 +118,43 @@ class Reader:
                 stop = min(end, depth + 3 * tiers.batch)
                 depth, kept, claim = tiers.make_room_on_host(keys, stop)
             reads: Reads = []
-            self._read(self._disk.find(keys[depth:stop]), tiers.host, claim, reads)
+            entries = self._disk.find(keys[depth:stop])
+            fitting = takewhile(lambda entry: entry.encoding != self._other_encoding, entries)
+            self._read(list(fitting), tiers.host, claim, reads)
             count = _count_good(reads)
             with tiers.lock:
-                good = ledger.claim(claim.slots(0, count))
-                good.name(keys, depth)
-                for each in good, claim, kept:
-                    each.release()
-            if depth + count < stop:
-                return
+                tiers.host.adopt(claim, count, keys, depth)
+                kept.release()
+                tiers.host.settle()
+                if ledger.depth(keys, stop) < stop:
+                    return
 
-    def _take(self, count: int) -> Claim | None:
-        ledger = self._scratch.ledger
+    def _with_scratch(self, entries: list[Entry]) -> Iterator[tuple[HostBlocks, Entry]]:
+        """Each entry with the scratch for its encoding, for as long as there is one."""
+        for entry in entries:
+            scratch = self._other() if entry.encoding == self._other_encoding else self._scratch
+            if scratch is None:
+                return
+            yield scratch, entry
+
+    def _other(self) -> HostBlocks | None:
+        with self._other_lock:
+            self._tiers.require_open()
+            if self._other_scratch is None:
+                with suppress(MemoryError, RuntimeError):  # The latter if memory cannot be mapped.
+                    self._other_scratch = self._tiers.new_scratch(not self._tiers.packed)
+                    log.info("pinned scratch for the disk's blocks of the other encoding")
+            return self._other_scratch
+
+    def _take(self, entries: deque[tuple[HostBlocks, Entry]]) -> Batch | None:
+        """Room for a batch of the first entries, which have one encoding."""
+        scratch = entries[0][0]
+        alike = takewhile(lambda pair: pair[0] is scratch, islice(entries, self._tiers.batch))
+        count = len(list(alike))
         with self._tiers.lock:
             self._tiers.require_open()
-            ledger.reap()
-            if ledger.available < count:
-                return None
-            claim = ledger.claim()
-            claim.take(count)
-            return claim
+            scratch.ledger.reap()
+            return (scratch, scratch.take(count), []) if scratch.ledger.available >= count else None
 
     def _read(self, entries: list[Entry], host: HostBlocks, claim: Claim, reads: Reads) -> None:
         """A read joins `reads` before it starts, so that an interrupt cannot lose track of it."""
@@ -136,6 +165,15 @@ class Reader:
                 self._threads.submit(read)
             except RuntimeError:  # The main thread has returned, or no thread could be started.
                 read()
+
+
+def _other_encoding(tiers: Tiers) -> int | None:
+    """The one that the tiers do not use, if another process could have written it."""
+    try:
+        require_packable(tiers.cache.spec)
+    except (TypeError, ValueError):
+        return None
+    return RAW if tiers.packed else PACKED
 
 
 def _once(future: Future[T], call: Callable[[], T]) -> Callable[[], None]:

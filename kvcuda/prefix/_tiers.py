@@ -1,99 +1,30 @@
 """The blocks on the device and on the host, and the transfers between them.
 
-Each tier holds a chain from its first block on. A transfer has claims of its own at both ends,
-which are released with its event.
+Each tier holds a chain from its first block on.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
-from ..offload._host_cache import HostCache
 from ..offload._link import link_of
-from ..offload._mover import Mover
 from ..offload._transfer import POLL_SECONDS
 from ..paged._cache import PagedCache
 from ..slots._ledger import CacheFullError, Claim, Ledger
 from ..slots._tenure import end_postponed
-from ._disk import RAW, Pieces
+from ._host_blocks import HostBlocks, NoRoom
+from ._packed_tier import PackedTier
 
 T = TypeVar("T")
 
 BATCH_BYTES, MAX_BATCH_BLOCKS = 16 << 20, 256  # What goes to or from the disk at a time.
 SCRATCH_BATCHES = 4
-
-
-class HostBlocks:
-    """Pinned blocks and their ledger. `offload` and `retrieve` need the lock."""
-
-    def __init__(
-        self, cache: PagedCache, num_blocks: int, policy: str, recorder: Recorder | None
-    ) -> None:
-        self._link = link_of(cache.device)
-        self.ledger = Ledger(num_blocks, policy)
-        if num_blocks:
-            self._host = HostCache(cache.spec, num_blocks, device=cache.device)
-            self._mover = Mover(cache, self._host, recorder=recorder)
-
-    def pieces(self, claim: Claim) -> list[Pieces]:
-        return [[self._host._block(slot)] for slot in claim.slots()]
-
-    def room(self, slot: int, encoding: int, nbytes: int) -> Pieces:
-        """Where to read a stored block. ValueError if no block of this pool is like that."""
-        if (encoding, nbytes) != (RAW, self._host.spec.block_bytes):
-            raise ValueError(f"no block has encoding {encoding!r} and {nbytes:,} bytes")
-        return [self._host._block(slot)]
-
-    def offload(
-        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes] | None, start: int
-    ) -> Event:
-        """Queue a copy after `stream`'s work. With `keys`, the target is a hit once it ends."""
-        with _ending(stream, source, target):
-            event = self._mover.offload(source.slots(), target.slots(), stream=stream).event
-            if keys:
-                target.name(keys, start)
-            source.release(event)
-            target.release(event)
-        return event
-
-    def retrieve(
-        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes], start: int
-    ) -> Event:
-        """Queue a copy into idle blocks, which are hits at once for streams that wait for it."""
-        with _ending(stream, source, target):
-            target.arrival = event = self._mover.retrieve(
-                source.slots(), target.slots(), stream=stream
-            ).event
-            target.name(keys, start)
-            source.release(event)
-            target.release(event)
-        return event
-
-    def drain(self) -> None:
-        if self.ledger.size:
-            self._link.drain(self._host)
-
-    def close(self) -> None:
-        if self.ledger.size:
-            self._host.close()
-
-
-@contextmanager
-def _ending(stream: Stream, *claims: Claim) -> Iterator[None]:
-    """A Mover that fails makes its caller's stream wait for the part that it had queued."""
-    try:
-        yield
-    except BaseException:
-        event = stream.record()
-        for claim in claims:
-            claim.release(event)
-        raise
 
 
 class Tiers:
@@ -106,6 +37,7 @@ class Tiers:
         policy: str,
         max_wait: float,
         recorder: Recorder | None,
+        packed: bool,
     ) -> None:
         self.lock = threading.Lock()  # Never held across a wait for the disk or an event.
         self.cache, self.recorder, self._max_wait = cache, recorder, max_wait
@@ -114,14 +46,19 @@ class Tiers:
         self.device = Ledger(cache.num_blocks, policy)
         if cache.null_block is not None:
             self.device.retire([cache.null_block])
-        self.host = HostBlocks(cache, host_blocks, policy, recorder)
+        self.packed = packed
+        self.host = (
+            PackedTier(cache, host_blocks, policy, recorder)
+            if packed
+            else HostBlocks(cache, host_blocks, policy, recorder, packed=False)
+        )
         self.generation = 0  # Counts resets.
         self.first_open: Event | None = None
         self.closed = False
 
-    def new_scratch(self) -> HostBlocks:
+    def new_scratch(self, packed: bool) -> HostBlocks:
         """Blocks with no keys, for bytes on their way to or from the disk."""
-        return HostBlocks(self.cache, SCRATCH_BATCHES * self.batch, "lru", self.recorder)
+        return HostBlocks(self.cache, SCRATCH_BATCHES * self.batch, "lru", self.recorder, packed)
 
     def require_open(self) -> None:
         if self.closed:
@@ -165,12 +102,11 @@ class Tiers:
 
     def make_room_on_host(self, keys: list[bytes], end: int) -> tuple[int, Claim, Claim]:
         """The host's depth of a chain, a claim that keeps it, and blocks for what may follow."""
-        ledger = self.host.ledger
-        depth, kept, blocks = ledger.depth(keys, end), ledger.claim(), ledger.claim()
+        self.host.settle()
+        depth, kept = self.host.ledger.depth(keys, end), self.host.ledger.claim()
         if 0 < depth < end:
             kept.anchor(keys[depth - 1])
-        blocks.take(min(end - depth, ledger.available))
-        return depth, kept, blocks
+        return depth, kept, self.host.take(end - depth)
 
     def write_through(
         self, keys: list[bytes], blocks: list[int], end: int, stream: Stream
@@ -178,7 +114,8 @@ class Tiers:
         """Copy to the host what it lacks of a sequence's first `end` blocks. Needs the lock."""
         depth, kept, target = self.make_room_on_host(keys, end)
         kept.release()
-        if not target:
-            return None
-        source = self.device.claim(blocks[depth : depth + len(target)])
-        return self.host.offload(source, target, stream, keys, depth)
+        if target:
+            source = self.device.claim(blocks[depth : depth + len(target)])
+            with suppress(NoRoom):
+                return self.host.offload(source, target, stream, keys, depth)
+        return None

@@ -15,8 +15,9 @@ from ..core._stream import Event, Stream
 from ..core._warn import WarnOnce
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ._disk import RAW, Disk
-from ._tiers import HostBlocks, Tiers
+from ._disk import Disk
+from ._host_blocks import HostBlocks, NoRoom
+from ._tiers import Tiers
 
 MAX_BACKLOG = 1 << 20  # The keys that waiting jobs keep in memory.
 JOB_KEYS = 256  # A job counts as that many more, which bounds their number too.
@@ -36,7 +37,7 @@ class Job(NamedTuple):
 class Writer:
     def __init__(self, tiers: Tiers, disk: Disk) -> None:
         self._tiers, self._disk = tiers, disk
-        self._scratch = tiers.new_scratch()
+        self._scratch = tiers.new_scratch(tiers.packed)
         self._thread = ThreadPoolExecutor(1, "kvcuda-write")
         self._backlog = self._num_saved = 0
         self._warn_once = WarnOnce()
@@ -57,7 +58,11 @@ class Writer:
         saved.take(min(len(new), ledger.available, ledger.size - tiers.batch - self._num_saved))
         if saved:
             source = tiers.device.claim(blocks[new.start : new.start + len(saved)])
-            ready = self._scratch.offload(source, ledger.claim(saved.slots()), stream, None, 0)
+            try:
+                ready = self._scratch.offload(source, ledger.claim(saved.slots()), stream, None, 0)
+            except NoRoom:
+                saved.release()
+                saved = ledger.claim()
         self._submit(Job(keys[: new.stop], new.stop, new.start, saved, ready, False))
 
     def note_hit(self, keys: list[bytes], end: int) -> None:
@@ -111,7 +116,9 @@ class Writer:
             host, claim, ready = self._find(job, depth)
         try:
             _sleep_until(ready)
-            return self._disk.write(job.keys, depth, host.pieces(claim), RAW) if claim else 0
+            with self._tiers.lock:
+                blocks = list(map(host.pieces, claim.slots()))
+            return self._disk.write(job.keys, depth, blocks, host.encoding) if blocks else 0
         finally:
             claim.release()
 
@@ -132,7 +139,11 @@ class Writer:
             return scratch, claim, None
         claim.take(len(source))
         target = scratch.ledger.claim(claim.slots())
-        return scratch, claim, scratch.offload(source, target, tiers.idle_stream, None, 0)
+        try:
+            return scratch, claim, scratch.offload(source, target, tiers.idle_stream, None, 0)
+        except NoRoom:
+            claim.release()
+            return scratch, scratch.ledger.claim(), None
 
 
 def _sleep_until(event: Event | None) -> None:
