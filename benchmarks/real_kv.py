@@ -1,0 +1,159 @@
+"""Run a model over a text, and measure how well its bfloat16 K and V pack. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import kvcuda as kv
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+from llama import Array, Attention, Llama, attend, reading
+
+BLOCK_SIZE = 16
+SCORED_TOKENS = 512  # The loss is that of the last ones, since logits are large.
+
+Bits = NDArray[np.uint16]  # Of bfloat16, as [layers, K or V, tokens, heads, head size].
+
+
+class GPT2:
+    """Another family than Llama's: learned positions, LayerNorm, biases, and no shared heads."""
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.num_layers, self.num_kv_heads = int(config["n_layer"]), int(config["n_head"])
+        self.head_dim = int(config["n_embd"]) // self.num_kv_heads
+        self.max_tokens = int(config["n_positions"])
+        self._epsilon = float(config["layer_norm_epsilon"])
+        with reading(folder / "tokenizer.json") as path:
+            self.tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
+        with reading(folder / "model.safetensors") as path:
+            self._weights = {
+                name.removeprefix("transformer."): weight.astype(np.float32)
+                for name, weight in load_file(path).items()
+            }
+
+    def forward(self, tokens: Array, positions: Array, last: Array, attention: Attention) -> Array:
+        """As `Llama.forward`."""
+        embeddings = self._weights["wte.weight"]
+        x = embeddings[tokens] + self._weights["wpe.weight"][positions]
+        for layer in range(self.num_layers):
+            at = f"h.{layer}."
+            fused = self._project(self._norm(x, at + "ln_1"), at + "attn.c_attn")
+            q, k, v = fused.reshape(len(x), 3, -1, self.head_dim).swapaxes(0, 1)
+            x = x + self._project(attention(layer, q, k, v).reshape(len(x), -1), at + "attn.c_proj")
+            up = self._project(self._norm(x, at + "ln_2"), at + "mlp.c_fc")
+            gelu = up * (1 + np.tanh((2 / np.pi) ** 0.5 * up * (1 + 0.044715 * up * up))) / 2
+            x = x + self._project(gelu, at + "mlp.c_proj")
+        return self._norm(x[last], "ln_f") @ embeddings.T
+
+    def _project(self, x: Array, name: str) -> Array:
+        return np.asarray(x @ self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"])
+
+    def _norm(self, x: Array, name: str) -> Array:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self._epsilon)
+        return np.asarray(x * self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"])
+
+
+def find_model(source: str) -> Path:
+    """A folder. That of a model from the hub has its revision for a name."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    patterns = ["config.json", "tokenizer.json", "model*.safetensors"]
+    return Path(snapshot_download(source, allow_patterns=patterns))
+
+
+def load_model(folder: Path) -> Llama | GPT2:
+    with reading(folder / "config.json") as path:
+        config = json.loads(path.read_bytes())
+    return GPT2(folder, config) if config.get("model_type") == "gpt2" else Llama(str(folder))
+
+
+def encode(model: Llama | GPT2, text: str, count: int) -> Array:
+    tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
+    for what, most in ("the text has", len(tokens)), ("the model takes", model.max_tokens):
+        if count > most:
+            raise ValueError(f"--tokens is {count}, but {what} only {most}")
+    return np.array(tokens[:count])
+
+
+def run_model(model: Llama | GPT2, tokens: Array) -> tuple[Bits, float]:
+    """Its KV, and its loss in nats a token. It attends to the rounded KV, as a runtime would."""
+    cache = np.empty(
+        (model.num_layers, 2, len(tokens), model.num_kv_heads, model.head_dim), bfloat16
+    )
+
+    def attention(layer: int, q: Array, k: Array, v: Array) -> Array:
+        cache[layer] = k, v
+        return attend(q, *cache[layer].astype(np.float32))
+
+    positions = np.arange(len(tokens))
+    scored = positions[:-1][-SCORED_TOKENS:]
+    logits = model.forward(tokens, positions, scored, attention)
+    logits -= logits.max(axis=-1, keepdims=True)
+    losses = np.log(np.exp(logits).sum(axis=-1)) - logits[range(len(scored)), tokens[scored + 1]]
+    return cache.view(np.uint16), float(losses.mean())
+
+
+def measure_packing(bits: Bits, device: kv.Device) -> tuple[float, float]:
+    """The unpacked size over the pinned bytes, and over those that crossed the link."""
+    layers, _, tokens, heads, head_dim = bits.shape
+    spec, count = (
+        kv.CacheSpec(layers, heads, head_dim, BLOCK_SIZE, "bfloat16"),
+        tokens // BLOCK_SIZE,
+    )
+    cache, stream = kv.PagedCache(spec, 2 * count, device=device), device.stream()
+    blocks, slots = np.arange(count), np.arange(tokens)
+    for layer, (k, v) in enumerate(bits.view(bfloat16)):
+        cache.store(layer, k, v, slots, stream=stream)
+    with kv.HostCache(spec, count, device=device, packed=True) as host:
+        mover = kv.Mover(cache, host)
+        offload = mover.offload(blocks, blocks, stream=stream)
+        offload.wait()
+        held = host.nbytes
+        mover.retrieve(blocks, count + blocks, stream=stream).wait()
+    for layer in range(layers):
+        found = [part.numpy() for part in cache.gather(layer, tokens + slots, stream=stream)]
+        if not np.array_equal(np.stack(found).view(np.uint16), bits[layer]):
+            raise RuntimeError(f"layer {layer} changed in the round trip")
+    if (crossed := offload.record.link_bytes) is None:
+        raise RuntimeError(f"the offload's status is {offload.record.status}")
+    return bits.nbytes / held, bits.nbytes / crossed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.real_kv", description=__doc__)
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 file")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama or a GPT-2")
+    add("--tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
+    add("--out", type=Path, metavar="FILE", help=".npy of uint16 [layers, 2, tokens, heads, size]")
+    args = parser.parse_args()
+    if args.tokens <= 0 or args.tokens % BLOCK_SIZE:
+        parser.error(f"--tokens is {args.tokens}, but must be a positive multiple of {BLOCK_SIZE}")
+    try:
+        text = args.text.read_text("utf-8-sig")
+        folder = find_model(args.model)
+        model = load_model(folder)
+        bits, loss = run_model(model, encode(model, text, args.tokens))
+        if args.out:
+            np.save(args.out, bits)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    print(f"model: {folder}\ntokens: {args.tokens}\nloss: {loss:.3f}", flush=True)
+    capacity, link = measure_packing(bits, kv.Device("cpu"))
+    print(f"capacity ratio: {capacity:.4f}\nlink ratio: {link:.4f}")
+
+
+if __name__ == "__main__":
+    main()
