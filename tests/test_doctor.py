@@ -1,5 +1,6 @@
 import json
 import resource
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -169,10 +170,11 @@ def test_the_drivers_release(linux, module):
 
 
 def test_a_real_nixl_is_found():
-    pytest.importorskip("nixl_cu13")
+    if not (find_spec("nixl_cu13") and find_spec("zmq")):
+        pytest.skip("needs NIXL and pyzmq")
     found = _nixl.check_nixl()
     assert found.status == "ok", found
-    assert "UCX" in found.detail
+    assert found.facts["package"] == "nixl_cu13"
 
 
 @pytest.mark.parametrize(
@@ -184,9 +186,9 @@ def test_a_real_nixl_is_found():
     ],
 )
 def test_a_broken_nixl_is_a_warning(tmp_path, monkeypatch, code, seconds, detail):
-    for package in "nixl_cu13", "nixl_cu12", "nixl":
-        (tmp_path / package).mkdir()
-        (tmp_path / package / "__init__.py").write_text(code)
+    (tmp_path / "nixl_cu13").mkdir()
+    (tmp_path / "nixl_cu13/__init__.py").touch()
+    (tmp_path / "nixl_cu13/_bindings.py").write_text(code)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(_nixl, "TIMEOUT_SECONDS", seconds)

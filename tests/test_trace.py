@@ -49,7 +49,7 @@ def test_the_nvtx_package_takes_our_ranges():
 
 
 def test_a_load_has_ranges_and_a_lease_of_a_loaded_key_has_none(loud):
-    ranges = ["<kvcuda:slot wait>", "<kvcuda:slot load>", "</slot load>", "</slot wait>"]
+    ranges = ["<kvcuda:slots.wait>", "<kvcuda:slots.load>", "</slots.load>", "</slots.wait>"]
     lines = run_script(LEASE, **loud).splitlines()
     assert (lines[:4], lines[-3:]) == (ranges, ["16", "16", "True"])
 

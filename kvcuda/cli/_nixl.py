@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
-from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import version
 
+from ..core._device import Device
+from ..transfer._nixl import NixlWire, bindings
 from ._finding import Finding, observed
 
 TIMEOUT_SECONDS = 30
-INSTALL = "pip install --no-deps nixl-cu13 (nixl-cu12 with a CUDA 12 driver)"
+INSTALL = "pip install 'kvcuda[transfer]' and pip install --no-deps nixl-cu13 (or nixl-cu12)"
 
 
 def check_nixl() -> Finding:
@@ -27,12 +28,12 @@ def check_nixl() -> Finding:
         cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
         return observed("nixl", f"unusable: {cause}", f"For transfer sessions, {INSTALL}.")
     facts = json.loads(child.stdout.splitlines()[-1])
-    return observed("nixl", f"{facts['package']}, with {', '.join(facts['plugins'])}", **facts)
+    detail = "{package} {version}, pyzmq {pyzmq}; UCX starts on loopback".format(**facts)
+    return observed("nixl", detail, **facts)
 
 
 def probe() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # Importing it now fails.
-    package = next(filter(find_spec, ("nixl_cu13", "nixl_cu12")), "nixl")
-    bindings = import_module(f"{package}._bindings")
-    agent = bindings.nixlAgent("doctor", bindings.nixlAgentConfig(False))
-    print(json.dumps({"package": package, "plugins": agent.getAvailPlugins()}))
+    package = bindings().__name__.partition(".")[0]
+    NixlWire(Device("cpu"), 4096, "pinned", loopback=True).close()
+    print(json.dumps({"package": package, "version": version(package), "pyzmq": version("pyzmq")}))

@@ -271,7 +271,7 @@ class SlotCache(Lessor):
             self._misses += plan.num_misses
             self._bypasses += num_bypasses
         start = time.perf_counter()
-        with span("slot wait"):
+        with span("slots.wait"):
             for event in self._finish(plan):
                 tenure.stream.wait(event)
         with self._lock:

@@ -82,7 +82,7 @@ class Loader:
         """Call the user's `load` on a pinned slot."""
         held, num_clears = self._take(), self._num_clears
         try:
-            with span("slot load"):
+            with span("slots.load"):
                 self._load(key, held.tier.numpy(held.slot))
         except BaseException:
             held.claim.release()  # Or the traceback would keep it.
