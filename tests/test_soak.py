@@ -55,6 +55,10 @@ FLIP_A_LOADED_BIT = """
     kv.SlotCache = faulty
 """
 FORGET_A_WAIT = "kv.Transfer.layer = lambda self, layer: self._called"
+MISPLACE_A_SEND = """
+    send = kv.Endpoint.send
+    kv.Endpoint.send = lambda self, blocks, *a, **k: send(self, np.roll(blocks, 1), *a, **k)
+"""
 
 
 @pytest.mark.parametrize(
@@ -63,8 +67,9 @@ FORGET_A_WAIT = "kv.Transfer.layer = lambda self, layer: self._called"
         ("offload", FORGET_A_WAIT, "retrieved blocks"),
         ("prefix", FLIP_A_STORED_BIT, "V of layer"),
         ("slots", FLIP_A_LOADED_BIT, "the lease of key 3: 1 of"),
+        ("transfer", MISPLACE_A_SEND, "received blocks"),
     ],
-    ids=["offload", "prefix", "slots"],
+    ids=["offload", "prefix", "slots", "transfer"],
 )
 def test_a_wrong_byte_fails(scene, plant, message):
     first, *_ = failures("--seconds", 60, "--only", scene, plant=plant)

@@ -23,13 +23,13 @@ class Content:
         self._bank = values.astype(ml_dtypes.bfloat16).view(np.uint16)
         self._bank[:, :, 1::2] = rng.integers(1 << 16, size=self._bank[:, :, 1::2].shape)
 
-    def rows(self, ids: Ids) -> Bits:
+    def rows(self, ids: Ids, heads: slice) -> Bits:
         """[layers, K and V, tokens, heads, head size]. No two ids have a head in common."""
         rows = self._bank.take(ids % BANK_ROWS, axis=2)
         stamps = (ids[:, None, None] >> STAMP_SHIFTS & 0x7F).astype(np.uint16)
         rows[..., : len(STAMP_SHIFTS)] ^= stamps
         rows[:, :, ids == 0] = 0
-        return rows
+        return rows[:, :, :, heads]
 
 
 def new_ids(rng: np.random.Generator, num_blocks: int, block_size: int) -> Ids:

@@ -31,7 +31,7 @@ class Offload(Scene):
 
     def step(self, worker: Worker) -> None:
         count = worker.between(1, self._scale)
-        blocks = _choose(worker, self._cache.num_blocks, count)
+        blocks = worker.own_blocks(self._cache.num_blocks, count)
         worker.pick(self._store, self._store, self._offload, self._retrieve, self._swap)(
             worker, blocks
         )
@@ -68,7 +68,7 @@ class Offload(Scene):
         self._retrieve(worker, blocks)
 
     def _start_offload(self, worker: Worker, blocks: Ids) -> kv.Transfer:
-        host_blocks = _choose(worker, self._host.num_blocks, len(blocks))
+        host_blocks = worker.own_blocks(self._host.num_blocks, len(blocks))
         self._on_host[host_blocks] = self._on_device[blocks]
         worker.counts["offloads"] += 1
         return self._mover.offload(
@@ -76,7 +76,7 @@ class Offload(Scene):
         )
 
     def _retrieve(self, worker: Worker, blocks: Ids) -> None:
-        host_blocks = _choose(worker, self._host.num_blocks, len(blocks))
+        host_blocks = worker.own_blocks(self._host.num_blocks, len(blocks))
         self._on_device[blocks] = self._on_host[host_blocks]
         layerwise = worker.chance(0.5)
         transfer = self._mover.retrieve(
@@ -104,12 +104,3 @@ class Offload(Scene):
 
 def _urgency(worker: Worker) -> Literal["low", "high"]:
     return "high" if worker.chance(0.5) else "low"
-
-
-def _choose(worker: Worker, num_blocks: int, count: int) -> Ids:
-    """Blocks of this thread's part, consecutive or scattered."""
-    own = np.arange(num_blocks).reshape(THREADS, -1)[worker.index]
-    if worker.chance(0.3):
-        first = worker.between(0, len(own) - count)
-        return np.array(own[first : first + count])
-    return np.array(worker.rng.choice(own, count, replace=False))

@@ -23,6 +23,7 @@ from .gauges import make_gauges, sample
 from .offload import Offload
 from .prefix import Prefix
 from .slots import Slots
+from .transfer import Transfer
 from .worker import THREADS, Scene, Setting, Worker
 
 PARTS: dict[str, Callable[[Setting], Scene]] = {
@@ -30,6 +31,7 @@ PARTS: dict[str, Callable[[Setting], Scene]] = {
     "packed-offload": partial(Offload, packed=True),
     "slots": Slots,
     "prefix": Prefix,
+    "transfer": Transfer,
 }
 SCENES = PARTS | {"churn": partial(Churn, scenes=PARTS)}
 

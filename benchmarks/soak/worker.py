@@ -16,6 +16,7 @@ from .content import Content, Ids
 
 T = TypeVar("T")
 
+ALL = slice(None)
 THREADS = 2  # That share one scene.
 MAX_UNCHECKED = 16  # Comparing waits for the stream, and doing so at once would hide races.
 
@@ -65,6 +66,14 @@ class Worker:
     def pick(self, *options: T) -> T:
         return options[self.between(0, len(options) - 1)]
 
+    def own_blocks(self, num_blocks: int, count: int) -> Ids:
+        """Some of this thread's part of a cache, consecutive or scattered."""
+        own = np.arange(num_blocks).reshape(THREADS, -1)[self.index]
+        if self.chance(0.3):
+            first = self.between(0, len(own) - count)
+            return np.array(own[first : first + count])
+        return np.array(self.rng.choice(own, count, replace=False))
+
     def abandon(self, thing: object) -> None:
         """Never close it. In a cycle, it ends on whichever thread next collects garbage."""
         holder = [thing]
@@ -72,8 +81,10 @@ class Worker:
             holder.append(holder)
         self.counts["abandoned"] += 1
 
-    def store(self, cache: kv.PagedCache, slots: Ids | kv.ndarray, ids: Ids) -> None:
-        for layer, (k, v) in enumerate(self._content.rows(ids).view(cache.spec.dtype)):
+    def store(
+        self, cache: kv.PagedCache, slots: Ids | kv.ndarray, ids: Ids, heads: slice = ALL
+    ) -> None:
+        for layer, (k, v) in enumerate(self._content.rows(ids, heads).view(cache.spec.dtype)):
             cache.store(layer, k, v, slots, stream=self.stream)
         self.counts["stores"] += 1
 
@@ -84,9 +95,10 @@ class Worker:
         slots: Ids,
         ids: Ids,
         arrival: Callable[[int], Any] | None = None,
+        heads: slice = ALL,
     ) -> None:
         """Expect these tokens in these slots. Each layer waits for its `arrival`."""
-        for layer, expected in enumerate(self._content.rows(ids)):
+        for layer, expected in enumerate(self._content.rows(ids, heads)):
             if arrival:
                 self.stream.wait(arrival(layer))
             found = cache.gather(layer, slots, stream=self.stream)
