@@ -26,6 +26,17 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
+cdef class Batch:
+    cdef Pool pool
+    cdef vector[char*] addresses
+    cdef int64_t nbytes  # Of each.
+
+    cdef Allocation take(self, size_t index)
+    cdef void clear(self) noexcept
+
+
+@cython.final
+@cython.no_gc
 cdef class Pages:
     cdef Pool pool
     cdef char* address
@@ -54,6 +65,7 @@ cdef class Pool:
 
     cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim)
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept
+    cdef void add_spare(self, char* address, int64_t nbytes, bint on_host, bint exported) noexcept
     cdef int refuse_shortage(self, int64_t nbytes) except -1
     cpdef int unpin_dropped(self) except -1
     cpdef int unpin_if_idle(self) except -1

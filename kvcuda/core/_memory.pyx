@@ -31,11 +31,42 @@ cdef int64_t size_class(int64_t nbytes) noexcept:
 @cython.freelist(16)
 cdef class Allocation:
     def __dealloc__(self):
-        cdef int64_t key = 0 if self.exported else self.nbytes * 2 + self.on_host
         if self.address:
-            self.pool.spare[key].push_back(Block(self.address, self.on_host))
-            self.pool.spare_bytes += max(self.nbytes, SMALL_BYTES)
-            self.pool.spare_host_bytes += self.nbytes * (key & 1)
+            self.pool.add_spare(self.address, self.nbytes, self.on_host, self.exported)
+
+
+@cython.final
+@cython.no_gc
+cdef class Batch:
+    """Many pinned allocations of one size, without the cost of an object for each."""
+
+    def __cinit__(self, Pool pool not None, size_t count, int64_t nbytes):
+        pool.timeline.backend.check_process()
+        self.pool, self.nbytes = pool, size_class(nbytes)
+        self.addresses.reserve(count)
+        while self.addresses.size() < count:
+            address = pool.take_spare(self.nbytes, True)
+            if not address:
+                fresh = pool.allocate(self.nbytes, True, False)
+                address = fresh.address
+                fresh.address = NULL
+            self.addresses.push_back(address)
+
+    def __dealloc__(self):
+        self.clear()
+
+    cdef Allocation take(self, size_t index):
+        cdef Allocation allocation = Allocation.__new__(Allocation)
+        allocation.pool, allocation.nbytes, allocation.on_host = self.pool, self.nbytes, True
+        allocation.address = self.addresses[index]
+        self.addresses[index] = NULL
+        return allocation
+
+    cdef void clear(self) noexcept:
+        for address in self.addresses:
+            if address:
+                self.pool.add_spare(address, self.nbytes, True, False)
+        self.addresses.clear()
 
 
 @cython.final
@@ -137,6 +168,11 @@ cdef class Pool:
         self.spare_bytes -= max(nbytes, SMALL_BYTES)
         self.spare_host_bytes -= nbytes * on_host
         return address
+
+    cdef void add_spare(self, char* address, int64_t nbytes, bint on_host, bint exported) noexcept:
+        self.spare[0 if exported else nbytes * 2 + on_host].push_back(Block(address, on_host))
+        self.spare_bytes += max(nbytes, SMALL_BYTES)
+        self.spare_host_bytes += nbytes * (on_host and not exported)
 
     cpdef int unpin_dropped(self) except -1:
         """Waits for the device if there is anything to unpin."""

@@ -37,12 +37,13 @@ class HostCache:
             require_packable(spec)
             require_mapping(self._device)
             self._block_bytes = body_bytes(spec)
-            self._spills = Spills(self._device._pool, max_spill_bytes(spec))
         self._chunk_blocks = max(1, CHUNK_BYTES // self._block_bytes)
         self._device._pool.unpin_dropped()
         firsts = range(0, self._num_blocks, self._chunk_blocks)
         counts = (min(self._chunk_blocks, self._num_blocks - first) for first in firsts)
         require_host_room(self._num_blocks * self._block_bytes, f"{self._num_blocks:,} blocks")
+        if packed:
+            self._spills = Spills(self._device._pool, self._num_blocks, max_spill_bytes(spec))
         self._chunks = tuple(pin_fresh(self._device, [n * self._block_bytes for n in counts]))
 
     def _block(self, block: int) -> NDArray[np.uint8]:
@@ -65,6 +66,11 @@ class HostCache:
         if self._spills:
             self._spills.replace(block, nbytes - least)
         return self._pieces(block)
+
+    def _settle(self) -> None:
+        """Give back what the offloads that have ended had reserved, and did not use."""
+        if self._spills:
+            self._spills.settle()
 
     def _drop_spill(self, block: int) -> None:
         self._room(block, self._block_bytes)

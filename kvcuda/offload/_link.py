@@ -22,7 +22,7 @@ from ._route import Blocks
 # Larger slices come nearer to the link's speed, and are quicker to queue. But an urgent retrieve
 # waits for two slices of a bulk one.
 SLICE_BYTES = 32 << 20
-BULK_RETRIEVE_SLICE_BYTES = 6 << 20
+BULK_RETRIEVE_SLICE_BYTES = 3 << 20
 
 
 class Tier(Protocol):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from dataclasses import replace
-from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,6 @@ from ._link import SLICE_BYTES, Ticket, link_of
 from ._packing import Spillway
 from ._pipeline import Pipeline
 from ._route import Blocks, Route
-from ._spills import Spill
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
@@ -134,7 +132,8 @@ class Mover:
         direction = "retrieve" if to_cache else "offload"
         record = TransferRecord(request_id, direction, "host", len(on_gpu) * cache.spec.block_bytes)
         ends = (host, on_host), (cache, on_gpu)
-        route, spills = self._plan(to_cache, on_gpu, on_host, lane.slice_bytes)
+        route, spills = self._route(to_cache, on_gpu, on_host, lane.slice_bytes), host._spills
+        reserved = spills.reserve(route) if spills and not to_cache else None
         after, ticket = [caller.record()], Ticket()
 
         with lane.lock:
@@ -143,10 +142,8 @@ class Mover:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
                 earlier = link.book(lane, ticket, *(ends if to_cache else ends[::-1]))
-                if host._spills and to_cache:
-                    spills = host._spills.lend(route)
-                elif host._spills:
-                    host._spills.book(spills)
+                if spills:
+                    spills.book(reserved) if reserved else spills.lend(route)
             ended = None
             try:
                 after += filter(None, map(Ticket.wait_until_queued, earlier))
@@ -162,21 +159,19 @@ class Mover:
                 caller.wait(ticket.end)
                 raise
             finally:
-                if host._spills and not to_cache:
-                    host._spills.watch(spills, route, ended)
+                if spills and reserved:
+                    spills.watch(reserved, ended)
                 ticket.queueing.release()
         log.debug("queued %s of %d blocks for request %r", direction, len(route), request_id)
-        spilled = partial(host._spills.measure, spills) if host._spills else None
         link_bytes = len(route) * host._block_bytes
-        transfer = Transfer(record, waited_ms, called, start, layers, link_bytes, spilled)
+        transfer = Transfer(
+            record, waited_ms, called, start, layers, link_bytes, route.spillway, host
+        )
         if self._recorder:
             self._recorder._watch(transfer)
         return transfer
 
-    def _plan(
-        self, to_cache: bool, on_gpu: Blocks, on_host: Blocks, slice_bytes: int
-    ) -> tuple[Route, list[Spill]]:
-        """A route, and what an offload into a packed host cache has reserved."""
+    def _route(self, to_cache: bool, on_gpu: Blocks, on_host: Blocks, slice_bytes: int) -> Route:
         host, num_layers = self._host, self._cache.spec.num_layers
         route = Route(
             self._cache._planes,
@@ -190,9 +185,10 @@ class Mover:
             to_cache,
             host.packed,
         )
-        if host._spills and to_cache:
+        if host.packed and to_cache:
+            host._settle()
             route.spillway = Spillway(host.device._pool, len(route), written=False)
-        return route, host._spills.reserve(route) if host._spills and not to_cache else []
+        return route
 
     def _queue(self, pipeline: Pipeline, route: Route, layerwise: bool) -> list[Event]:
         """Returns the event of each layer."""

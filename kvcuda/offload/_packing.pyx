@@ -57,21 +57,28 @@ cdef View new_buffer(Pool pool, int64_t nbytes, Memory place):
 
 @cython.final
 cdef class Spillway:
-    """The spills of `count` blocks, which start with none, or else one `shared` by all blocks."""
+    """The spills of `count` blocks, which start with none, or else one `shared` by all blocks.
+
+    It does not keep their memory alive, so that a transfer's handle can have it.
+    """
 
     def __init__(self, Pool pool not None, int64_t count, bint written, View shared=None):
-        self.step, self.owners = shared is None, []
+        self.step, self.reports = shared is None, set()
         self.table = new_buffer(pool, count * sizeof(Spill), MAPPED)
         memset(self.table.data, 0, count * sizeof(Spill))
         if written:
             self.spilled = new_buffer(pool, count * sizeof(uint32_t), DEVICE)
             self.report = new_buffer(pool, count * sizeof(uint32_t), MAPPED)
+            memset(self.report.data, 0, count * sizeof(uint32_t))
         if shared is not None:
-            self.add(0, shared.data, shared.extent[0], shared)
+            self.point(0, shared.data, shared.extent[0])
 
-    cdef int add(self, int64_t index, char* address, int64_t nbytes, owner) except -1:
+    cdef void point(self, int64_t index, char* address, int64_t nbytes) noexcept:
         (<Spill*>self.table.data)[index] = Spill(address, nbytes)
-        self.owners.append(owner)
+
+    cdef int count_later(self, Spillway writer, int64_t index) except -1:
+        self.counts.push_back(<uint32_t*>writer.report.data + index)
+        self.reports.add(writer.report)
         return 0
 
     cdef void aim(self, StageBlocksArgs* args, int64_t first) noexcept:
@@ -98,6 +105,12 @@ cdef class Spillway:
     cdef int64_t count(self, int64_t index) noexcept:
         return (<uint32_t*>self.report.data)[index]
 
-    def shared_bytes(self):
-        """How much of a shared spill was written, once the transfer has ended."""
-        return self.count(0)
+    @property
+    def nbytes(self):
+        """How much of the spills was written or read, once the transfer has ended."""
+        cdef int64_t total = self.known_bytes
+        for count in self.counts:
+            total += count[0]
+        for i in range(0 if self.report is None else self.report.extent[0] // sizeof(uint32_t)):
+            total += self.count(i)
+        return total

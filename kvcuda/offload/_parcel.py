@@ -70,7 +70,7 @@ class Parcel:
     @property
     def nbytes(self) -> int:
         """How much of the buffer it takes, once `event` has completed."""
-        return self._known_bytes + (self._spillway.shared_bytes() if self._spillway else 0)
+        return self._known_bytes + (self._spillway.nbytes if self._spillway else 0)
 
 
 def pack(

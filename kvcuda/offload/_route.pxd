@@ -20,5 +20,6 @@ cdef class Route:
     cdef int64_t chunk_blocks, first_layer, num_layers, layer_bytes, block_bytes, slice_bytes
     cdef bint is_staged
     cdef public Spillway spillway  # None unless the blocks are packed.
+    cdef list owners  # Of its spills.
 
     cdef char* address(self, int64_t host_block) noexcept

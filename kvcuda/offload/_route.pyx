@@ -62,7 +62,7 @@ cdef class Route:
                 self.blocks[i], self.host_blocks[i] = blocks.ids[order[i]], parked[0][order[i]]
         operation = "stage_blocks" if not packed else "unpack_blocks" if to_cache else "pack_blocks"
         self.planes, self.kernel = planes, planes.kernel(operation)
-        self.chunks, self.chunk_blocks = chunks, chunk_blocks
+        self.chunks, self.chunk_blocks, self.owners = chunks, chunk_blocks, []
         self.first_layer, self.num_layers = layers.start, len(layers)
         self.layer_bytes, self.block_bytes = layer_bytes, layer_bytes * self.num_layers
         self.slice_bytes = max(slice_bytes, layer_bytes)

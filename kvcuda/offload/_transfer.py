@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Callable
+import weakref
 from dataclasses import replace
 from numbers import Real
 
 from ..core._integers import read_int
 from ..core._stream import Event
 from ..metrics._record import TransferRecord
+from ._host_cache import HostCache
+from ._packing import Spillway
 
 POLL_SECONDS = 0.0002
 
@@ -26,11 +27,10 @@ class Transfer:
         start: Event,
         layers: list[Event],
         body_bytes: int,
-        settle: Callable[[], int] | None,
+        spillway: Spillway | None,
+        host: HostCache,
     ) -> None:
-        """`settle` gives back a packed transfer's unused room, and returns its spills' size."""
-        self._link_bytes, self._settle = body_bytes, settle
-        self._settling = threading.Lock()
+        self._body_bytes, self._spillway, self._host = body_bytes, spillway, weakref.ref(host)
         self._record, self._waited_ms = record, waited_ms
         self._called, self._start, self._layers = called, start, layers
 
@@ -58,7 +58,8 @@ class Transfer:
             time.sleep(POLL_SECONDS)
         self.event.synchronize()
         self._called.synchronize()
-        self._count_link_bytes()
+        if host := self._host():
+            host._settle()
 
     @property
     def record(self) -> TransferRecord:
@@ -70,17 +71,11 @@ class Transfer:
                     status="ok",
                     delay_ms=self._waited_ms + max(0.0, self._start.elapsed_ms(self._called)),
                     duration_ms=self.event.elapsed_ms(self._start),
-                    link_bytes=self._count_link_bytes(),
+                    link_bytes=self._body_bytes + (self._spillway.nbytes if self._spillway else 0),
                 )
         except RuntimeError:  # The device has failed.
             self._record = replace(self._record, status="failed")
         return self._record
-
-    def _count_link_bytes(self) -> int:
-        with self._settling:
-            if self._settle:
-                self._link_bytes, self._settle = self._link_bytes + self._settle(), None
-        return self._link_bytes
 
     def _seems_pending(self) -> bool:
         try:
