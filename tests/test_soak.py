@@ -30,7 +30,7 @@ def device(dev):
 
 
 def test_it_passes(device):
-    result = soak("--seconds", 4, device=device)
+    result = soak("--steps", 4, device=device)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
     assert all(counts["bytes compared"] for counts in report["counts"].values())
@@ -65,7 +65,7 @@ MISPLACE_A_SEND = """
     ("scene", "plant", "message"),
     [
         ("offload", FORGET_A_WAIT, "retrieved blocks"),
-        ("prefix", FLIP_A_STORED_BIT, "V of layer"),
+        ("prefix", FLIP_A_STORED_BIT, "values differ"),
         ("slots", FLIP_A_LOADED_BIT, "the lease of key 3: 1 of"),
         ("transfer", MISPLACE_A_SEND, "received blocks"),
     ],
@@ -83,7 +83,7 @@ def test_a_hang_fails_with_stacks_even_if_it_holds_the_gil():
             ctypes.PyDLL(None).pause()
         kv.Mover.retrieve = stuck_for_good
     """
-    result = soak("--seconds", 1, "--only", "offload", "--patience", 1.5, plant=plant)
+    result = soak("--steps", 20, "--only", "offload", "--patience", 1.5, plant=plant)
     assert result.returncode == 1
     assert "Timeout" in result.stderr
     assert "stuck_for_good" in result.stderr
@@ -101,16 +101,24 @@ def test_each_leak_fails(device):
             synchronize(dev)
         kv.Device.synchronize = leaky
     """
-    found = failures("--seconds", 0.5, "--only", "offload", plant=plant, device=device)
+    found = failures("--steps", 2, "--only", "offload", plant=plant, device=device)
     grown = {failure.partition(" grew")[0].partition(",")[0] for failure in found}
     expected = {"slot slabs", "pinned memory", "resident memory", "Python objects"}
     assert grown >= expected | {"descriptors", "threads"}
     assert any(name.startswith("GPU memory") for name in grown) == (device != "cpu")
 
 
+def test_a_slow_run_ends_on_time_and_fails_as_too_short():
+    plant = """
+        store = kv.PagedCache.store
+        kv.PagedCache.store = lambda *a, **k: time.sleep(0.05) or store(*a, **k)
+    """
+    assert "rounds" in failures("--seconds", 0.5, "--only", "transfer", plant=plant)[-1]
+
+
 def test_a_run_that_never_hits_the_disk_fails():
     plant = "from kvcuda.prefix._disk import Disk; Disk.find = lambda *_: []"
-    (failure,) = failures("--seconds", 0.5, "--only", "prefix", plant=plant)
+    (failure,) = failures("--steps", 3, "--only", "prefix", plant=plant)
     assert "prefix had no disk tokens" in failure
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import kvcuda as kv
 
-from .run import SCENES, Soak
+from .run import ROUNDS, SCENES, Soak
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -35,6 +35,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     add = parser.add_argument
     add("--seconds", type=positive, default=180, help="default: 180")
+    add("--steps", type=int, help=f"in place of a time: a thread's, in each of {ROUNDS} rounds")
     add("--device", default="auto", help="a GPU's number, cpu, or by default auto")
     add("--seed", type=int, default=secrets.randbits(32), help="of each thread's choices")
     add("--only", nargs="+", choices=SCENES, default=SCENES, help="default: all, at once")
@@ -43,14 +44,16 @@ def main() -> int:
     args = parser.parse_args()
     if args.seed < 0:
         parser.error(f"--seed is {args.seed}, but must be 0 or more")
+    if args.steps is not None and args.steps < 1:
+        parser.error(f"--steps is {args.steps}, but must be 1 or more")
     try:
         device = kv.Device(args.device)
     except (RuntimeError, ValueError) as error:
         sys.exit(str(error))
-    print(f"Soaking {device} for {args.seconds:g} s, with --seed {args.seed}.", file=sys.stderr)
+    print(f"Soaking {device} with --seed {args.seed}.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="kvcuda-soak-") as folder:
         soak = Soak(device, list(dict.fromkeys(args.only)), args.seed, Path(folder), args.patience)
-        report = soak.run(args.seconds)
+        report = soak.run(args.seconds, args.steps)
     print(json.dumps(report) if args.json else describe(report))
     return 1 if report["failures"] else 0
 

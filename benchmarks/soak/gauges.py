@@ -17,6 +17,7 @@ import kvcuda as kv
 
 MIB = 1 << 20
 PROBE_MIB = 74
+MIN_SAMPLES = 7  # The fewest whose two ends have none in common.
 M_ARENA_MAX = -8
 
 libc = ctypes.CDLL(None)

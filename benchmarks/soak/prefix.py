@@ -17,7 +17,7 @@ MAX_STEPS = 3
 class Prefix(Scene):
     required = ("device tokens", "host tokens", "disk tokens", "abandoned", "forks")
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, packed: bool = False) -> None:
         spec, device, scale = setting.spec, setting.device, setting.scale
         self._block_size = spec.block_size
         self._cache = kv.PagedCache(spec, 4 * scale, device=device, null_block=0)
@@ -28,6 +28,7 @@ class Prefix(Scene):
             disk=setting.folder,
             disk_bytes=16 * scale * spec.block_bytes,
             max_wait=0.05,
+            packed=packed,
         )
         max_blocks = scale + MAX_STEPS + 2
         self._tables = [

@@ -1,7 +1,7 @@
 """Runs the scenes in rounds, under a watchdog. Between rounds, the gauges are read."""
 
 import faulthandler
-import itertools
+import math
 import sys
 import threading
 import time
@@ -19,7 +19,7 @@ import kvcuda as kv
 
 from .churn import Churn
 from .content import Content
-from .gauges import make_gauges, sample
+from .gauges import MIN_SAMPLES, make_gauges, sample
 from .offload import Offload
 from .prefix import Prefix
 from .slots import Slots
@@ -31,13 +31,13 @@ PARTS: dict[str, Callable[[Setting], Scene]] = {
     "packed-offload": partial(Offload, packed=True),
     "slots": Slots,
     "prefix": Prefix,
+    "packed-prefix": partial(Prefix, packed=True),
     "transfer": Transfer,
 }
 SCENES = PARTS | {"churn": partial(Churn, scenes=PARTS)}
 
-MIN_ROUNDS = 12
+ROUNDS = 12  # More, if they would be too long.
 MAX_ROUND_SECONDS = 5
-MIN_STEPS = 6  # Of a thread in a round, so that a slow machine does some of everything too.
 MAX_STALL_SECONDS = 0.01
 
 
@@ -47,6 +47,7 @@ class Soak:
     ) -> None:
         self._device, self._seed, self._patience = device, seed, patience
         self._failures: list[str] = []
+        self._start = time.monotonic()
         self._watch(0)
         self._hear_background_errors()
         self._gauges = make_gauges(device)
@@ -59,30 +60,43 @@ class Soak:
             setting = Setting(device, spec, content, folder / name, scale=8 if on_host else 32)
             workers = [Worker(setting, rng, i) for i, rng in enumerate(self._rng.spawn(THREADS))]
             self._scenes[name] = SCENES[name](setting), workers
+        self._workers = [worker for _, workers in self._scenes.values() for worker in workers]
+        self._say("set up")
 
-    def run(self, seconds: float) -> dict[str, Any]:
-        """The report. It ends at the first failure, but for a hang, which ends the process."""
-        start = time.monotonic()
-        rounds = max(MIN_ROUNDS, round(seconds / MAX_ROUND_SECONDS))
-        for index in range(rounds):
-            self._watch(seconds / rounds)
-            self._play(until=start + seconds * (index + 1) / rounds)
-            if self._failures:
+    def run(self, seconds: float, steps: int | None) -> dict[str, Any]:
+        """The report. It ends at the first failure, but for a hang, which ends the process.
+
+        The time includes the set-up. With `steps`, time does not matter: each thread takes that
+        many in each of ROUNDS rounds.
+        """
+        end = math.inf if steps else self._start + seconds
+        length = 0 if steps else min(seconds / ROUNDS, MAX_ROUND_SECONDS)
+        for index in range(ROUNDS if steps else sys.maxsize):
+            if self._failures or time.monotonic() >= end:
                 break
-            for scene, _ in self._scenes.values():
-                scene.rest()
-            sample(self._gauges, self._device)
+            self._watch(length)
+            self._play(steps or 0, until=min(end, time.monotonic() + length))
+            if not self._failures:
+                for scene, _ in self._scenes.values():
+                    scene.rest()
+                sample(self._gauges, self._device)
+                compared = sum(worker.counts["bytes compared"] for worker in self._workers)
+                readings = "; ".join(f"{gauge.name} {gauge.samples[-1]}" for gauge in self._gauges)
+                self._say(f"round {index + 1}: {compared / 1e6:,.0f} MB compared; {readings}")
         self._watch(0)  # It stays armed, so that a hang at exit fails too.
         counts = {name: self._close(name) for name in self._scenes}
         gauges = {} if self._failures else self._judge(counts)
         return {
             "device": self._device.name,
             "seed": self._seed,
-            "seconds": round(time.monotonic() - start, 1),
+            "seconds": round(time.monotonic() - self._start, 1),
             "counts": counts,
             "gauges": gauges,
             "failures": self._failures,
         }
+
+    def _say(self, progress: str) -> None:
+        print(f"{time.monotonic() - self._start:5.0f} s  {progress}", file=sys.stderr)
 
     def _watch(self, seconds: float) -> None:
         """This watchdog needs no GIL. It prints every thread's stack, and exits with 1."""
@@ -97,12 +111,12 @@ class Soak:
         warnings.showwarning = lambda message, *_, **__: self._failures.append(repr(message))
         warnings.filterwarnings("ignore", ".*temporary buffer", RuntimeWarning)
 
-    def _play(self, until: float) -> None:
+    def _play(self, steps: int, until: float) -> None:
         def work(scene: Scene, worker: Worker) -> None:
-            for step in itertools.count():
-                if self._failures or (step >= MIN_STEPS and time.monotonic() > until):
-                    break
+            taken = 0
+            while not self._failures and (taken < steps or time.monotonic() < until):
                 scene.step(worker)
+                taken += 1
             worker.settle()
 
         threads = [
@@ -113,9 +127,9 @@ class Soak:
         for thread in threads:
             thread.start()
         # An idle GPU ends all work at once, which hides a missing wait. So streams are stalled.
-        streams = [worker.stream for _, workers in self._scenes.values() for worker in workers]
         while any(thread.is_alive() for thread in threads):
-            with kv.testing.hold(streams[self._rng.integers(len(streams))], 2 * self._patience):
+            stream = self._workers[self._rng.integers(len(self._workers))].stream
+            with kv.testing.hold(stream, timeout=MAX_ROUND_SECONDS + self._patience):
                 time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
             time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
 
@@ -128,6 +142,9 @@ class Soak:
         for name, (scene, _) in self._scenes.items():
             if missing := {"bytes compared", *scene.required} - counts[name].keys():
                 self._failures.append(f"{name} had no {', '.join(sorted(missing))}: run longer")
+        if len(self._gauges[0].samples) < MIN_SAMPLES:
+            self._failures.append(f"a leak takes {MIN_SAMPLES} rounds to show: run longer")
+            return {}
         report = {}
         for gauge in self._gauges:
             warm, end = gauge.ends()

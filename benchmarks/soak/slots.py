@@ -57,14 +57,12 @@ class Slots(Scene):
 
     def _lease(self, worker: Worker, keys: list[int]) -> None:
         lease = self._cache.lease(keys, stream=worker.stream)
-        # Copied now and compared after the release, when the slot may have gone to another key.
-        copies = [array.copy(stream=worker.stream) for array in lease.arrays]
+        for key, array in zip(keys, lease.arrays, strict=True):
+            worker.expect(f"the lease of key {key}", array, self._weights[key])
         if worker.chance(0.15):
             worker.abandon(lease)
         else:
             lease.release()
-        for key, copy in zip(keys, copies, strict=True):
-            worker.expect(f"the lease of key {key}", copy, self._weights[key])
 
     def _prefetch(self, worker: Worker, keys: list[int]) -> None:
         self._cache.prefetch([*keys, BROKEN_KEY])

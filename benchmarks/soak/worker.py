@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 ALL = slice(None)
 THREADS = 2  # That share one scene.
-MAX_UNCHECKED = 16  # Comparing waits for the stream, and doing so at once would hide races.
+MAX_UNCHECKED = 6  # Comparing waits for the stream, and doing so at once would hide races.
 
 
 class WrongBytesError(Exception):
@@ -98,15 +98,17 @@ class Worker:
         heads: slice = ALL,
     ) -> None:
         """Expect these tokens in these slots. Each layer waits for its `arrival`."""
-        for layer, expected in enumerate(self._content.rows(ids, heads)):
+        expected = self._content.rows(ids, heads)
+        found = kv.empty(expected.shape, cache.spec.dtype, device=cache.device)
+        for layer in range(cache.spec.num_layers):
             if arrival:
                 self.stream.wait(arrival(layer))
-            found = cache.gather(layer, slots, stream=self.stream)
-            for name, array, rows in zip("KV", found, expected, strict=True):
-                self.expect(f"{name} of layer {layer} of {what}", array, rows)
+            cache.gather(layer, slots, out=(found[layer, 0], found[layer, 1]), stream=self.stream)
+        self.expect(f"{what}, by layer, K or V, token, head and place", found, expected)
 
     def expect(self, what: str, array: kv.ndarray, expected: NDArray[Any]) -> None:
-        self._unchecked.append((what, array, expected))
+        """What `array` holds when the stream gets here is compared later."""
+        self._unchecked.append((what, array.copy(stream=self.stream, memory="pinned"), expected))
         self.settle(MAX_UNCHECKED)
 
     def settle(self, leave: int = 0) -> None:
