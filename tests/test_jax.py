@@ -88,6 +88,17 @@ def test_a_cache_that_is_not_donated_is_left_as_it_was(backend, transform):
     assert_layers([stored], model)
 
 
+def test_a_wrapper_reads_the_cache_between_steps(dev, backend):
+    [layer], _ = layer_pair()
+    store, before = jax.jit(kvjax.store, donate_argnums=(0, 1)), addresses(layer)
+    for seed in range(3):
+        k, v = rows(2, SPEC, seed=seed)
+        layer = store(*layer, k, v, np.array([5, 20]))
+        assert_same(kv.PagedCache.wrap([layer[0]], [layer[1]]).gather(0, [5, 20])[1], v)
+        dev.synchronize()
+    assert addresses(layer) == before
+
+
 def test_no_slots(backend):
     [layer], model = layer_pair()
     assert_layers([kvjax.store(*layer, *rows(0, SPEC), [])], model)
