@@ -293,8 +293,10 @@ def test_a_torch_graph_stores_into_a_torch_cache(gpu, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*Grid size")
-def test_a_numba_kernel_takes_our_arrays(gpu):
+def test_a_numba_kernel_takes_our_arrays(gpu, monkeypatch):
     cuda = pytest.importorskip("numba.cuda")
+    # The compiler of numba-cuda 0.30 needs this name, which NumPy 2.5 lacks.
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)
 
     @cuda.jit
     def double(array):
