@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a hub name or a folder; default: random weights in SmolLM2-135M's shape")
-    add("--batch", type=int, nargs="+", default=[1, 8, 64], metavar="N", help="default: 1 8 64")
+    add("--batch", type=int, nargs="+", default=[1, 8, 32], metavar="N", help="default: 1 8 32")
     add("--prompt-tokens", type=int, default=64, metavar="N", help="default: %(default)s")
     add("--steps", type=int, default=128, metavar="N", help="default: %(default)s")
     args = parser.parse_args()

@@ -44,9 +44,10 @@ extern "C" __global__ void rms_norm(const float* x, const float* weight, float* 
 // out = x @ weight.T, or with `add` +=. A warp for one output of TILE tokens.
 extern "C" __global__ void project(const float4* x, const float4* weight, float* out, int tokens,
                                    int inputs, int add) {
-  const size_t output = blockIdx.x, vectors = inputs / 4;
-  const int first = blockIdx.y * TILE;
+  const size_t output = blockIdx.x;
+  const int first = blockIdx.y * TILE, vectors = inputs / 4;
   float sums[TILE] = {};
+#pragma unroll 4
   for (int i = threadIdx.x; i < vectors; i += WARP) {
     const float4 w = weight[output * vectors + i];
 #pragma unroll
