@@ -492,7 +492,7 @@ def test_several_threads_with_a_stream_each(dev, s, tmp_path):
         draw, checks, total = random.Random(seed), [], 0
         together.wait(PATIENCE)
         for _ in range(25):
-            tokens = prompt(draw.choices("abc", k=draw.randint(1, 3)))
+            tokens = prompt(draw.choices("aBN", k=draw.randint(1, 3)))
             engine.prefix.prefetch(tokens)
             with engine.open(tokens, stream=streams[seed]) as request, request.fork() as fork:
                 fork.extend([seed] * (N - 1))

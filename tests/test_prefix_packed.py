@@ -9,6 +9,7 @@ import warnings
 import zlib
 from contextlib import closing
 from fcntl import F_GETFL, fcntl
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -156,11 +157,42 @@ def test_spills_are_brought_within_the_bytes_without_a_flush(s):
             assert engine.host_bytes == 12 * BODY
 
 
-def test_a_chain_that_grows_past_the_host_keeps_its_start(s):
+@pytest.mark.parametrize("lengths", [range(1, 12), [3, 7]])
+def test_a_chain_that_grows_past_the_host_keeps_its_start(s, lengths):
     with Engine(s, 16, host=8) as engine:
-        for length in range(1, 12):
+        for length in lengths:
             engine.serve(tokens := prompt("A" * length))
             assert from_host(engine, tokens) == min(length, 6)  # Three spills fill a block.
+
+
+@pytest.mark.parametrize("policy", ["reuse", "lru"])
+def test_spills_evict_older_blocks_and_not_their_own(s, policy):
+    with Engine(s, host=8, policy=policy) as engine:
+        for name in "abcde" * 4:
+            engine.serve(prompt(name))
+        with engine.open(prompt("ABC")) as request:
+            request.publish()
+        for name in "abcde":  # These are now the more recently used.
+            engine.open(prompt(name)).seq.close()
+        engine.settle()
+        assert from_host(engine, prompt("ABC")) == 3
+
+
+def test_a_spill_is_not_moved_before_it_has_arrived(dev, s):
+    with Engine(s, host=8) as engine:
+        with stalled(dev, "offload"):
+            for names in "AB", "CN":
+                engine.open(prompt(names)).publish().seq.close()
+        engine.settle()
+        assert [from_host(engine, prompt(names)) for names in ("AB", "CN")] == [2, 2]
+
+
+def test_an_offload_that_fails_keeps_no_reservation(dev, s, monkeypatch):
+    with Engine(s, host=4) as engine:
+        monkeypatch.setattr(kv.Mover, "_queue", Mock(side_effect=MemoryError("no staging")))
+        engine.serve(prompt("ab"))
+        dev.synchronize()
+        assert (engine.host_bytes, engine.load(prompt("ab"))) == (4 * BODY, 2)
 
 
 def test_a_host_of_one_block_keeps_only_one_that_packs(s):
