@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ._home import Home
-from ._peer import GRACE_SECONDS, MAX_PEERS, Peer
+from ._peer import GRACE_SECONDS, MAX_PEERS, Peer, remember
 from ._protocol import (
     Ask,
     Grant,
@@ -37,9 +37,10 @@ class _Attempt(NamedTuple):
 
 
 class Connections:
-    def __init__(self, home: Home, on_connect: Callable[[], None]) -> None:
-        self._home, self._channel, self._on_connect = home, home.channel, on_connect
+    def __init__(self, home: Home, on_change: Callable[[], None]) -> None:
+        self._home, self._channel, self._on_change = home, home.channel, on_change
         self.peers: dict[str, Peer] = {}
+        self.lost: dict[str, str] = {}  # Why, by name, until that name connects again.
         self.leaving: list[Peer] = []  # Dropped, but a write may still be in flight.
         self._by_route: dict[Route, Peer] = {}
         self._dialling: dict[Route, _Attempt] = {}
@@ -111,8 +112,9 @@ class Connections:
             known.post(Refusal(cause))
             self._drop(known, cause)
         self.peers[peer.name] = self._by_route[route] = peer
+        self.lost.pop(peer.name, None)
         log.info("%r is connected to %r", self._home.hello.name, peer.name)
-        self._on_connect()
+        self._on_change()
         if attempt:
             peer.addresses.add(attempt.address)
             attempt.answer.set_result(peer.name)
@@ -129,9 +131,8 @@ class Connections:
         log.info("%r has lost %r: %s", self._home.hello.name, peer.name, cause)
         peer.dropped = True
         self.leaving.append(self.peers.pop(peer.name))
-        for leg in *peer.receiving.values(), *peer.sending.values(), *peer.offered.values():
-            if not leg.is_certain:
-                leg.job.fail(f"lost {peer.name!r}: {cause}")
+        remember(self.lost, peer.name, f"lost {peer.name!r}: {cause}")
+        self._on_change()
 
     def sweep(self) -> None:
         """Hang up on a dropped peer only once its writes and ours have ended."""

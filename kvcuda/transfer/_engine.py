@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import math
 import os
@@ -101,12 +102,20 @@ class Engine:
     def _admit(self, job: Job) -> None:
         self._next_deadline = min(self._next_deadline, job.request.deadline)
         job.admitted = True
-        job.attach()
+        self._review(job)
 
-    def _attach_waiting(self) -> None:
+    def _review(self, job: Job) -> None:
+        """Bring a job up to date with who is connected."""
+        for leg in job.legs:
+            if not leg.is_certain and (cause := self.connections.lost.get(leg.name)):
+                job.fail(cause)
+        if job.status == "pending" and not all(leg.attached for leg in job.legs):
+            job.attach()
+
+    def _review_all(self) -> None:
         for job in self._open_jobs():
-            if job.admitted and job.status == "pending":
-                job.attach()
+            if job.admitted:
+                self._review(job)
 
     def _begin_closing(self) -> None:
         self._leave_by = time.monotonic() + CLOSE_SECONDS
@@ -119,7 +128,7 @@ class Engine:
         except BaseException as error:
             started.set_exception(error)
             return
-        self.connections = Connections(self.home, self._attach_waiting)
+        self.connections = Connections(self.home, self._review_all)
         _open.add(self)
         started.set_result(None)
         try:
@@ -128,6 +137,9 @@ class Engine:
             log.exception("%r has failed", self.home.hello.name)
             with self._lock:
                 self._closed = f"the endpoint has failed: {as_reason(error)}"
+            for command in self._commands:  # So that nobody waits for an answer.
+                with contextlib.suppress(Exception):
+                    command()
             for job in self._open_jobs():
                 job.abandon(self._closed)
                 self._end(job)

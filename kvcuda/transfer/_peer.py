@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._protocol import Hello, Message, ProtocolError, Verdict, Want, encode
 from ._shard import Shard, Share
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # After a connection breaks, bytes that had left the sender may still land for so long.
 GRACE_SECONDS = 3.0
 MAX_PEERS = 1024
+MAX_REMEMBERED = 16384
 
 _MUST_MATCH = "model", "dtype", "head_dim", "latent_dim", "v_head_dim", "num_kv_heads"
 
@@ -63,3 +64,10 @@ class Peer:
 
     def post(self, message: Message) -> None:
         self._channel.post(self.routes[0], encode(message))
+
+
+def remember(entries: dict[str, Any], key: str, entry: object) -> None:
+    """For what has ended, and may never be asked about. The oldest is forgotten."""
+    entries[key] = entry
+    if len(entries) > MAX_REMEMBERED:
+        del entries[next(iter(entries))]

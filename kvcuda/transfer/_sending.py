@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..metrics._trace import span
 from ..offload._parcel import pack
 from ._leg import Leg, Queued
-from ._peer import GRACE_SECONDS, Peer
+from ._peer import GRACE_SECONDS, Peer, remember
 from ._protocol import MAX_SESSIONS, Ask, Grant, ProtocolError, Stop, Verdict, Want, Written
 from ._shard import NOTHING, Share
 from ._staging import NUM_SLOTS
@@ -19,7 +19,6 @@ from ._transport import Write
 if TYPE_CHECKING:
     from ._job import Job
 
-MAX_REMEMBERED = 4 * MAX_SESSIONS  # Transfers that ended before the other side had started them.
 MAX_WRITES = 2  # With more, the wire finishes them in a batch, and both ends wait meanwhile.
 
 
@@ -95,7 +94,7 @@ class SendingLeg(Leg):
             self.peer.post(Stop(self._want.serial, reason, quiet=False))
         elif self.attached:
             del self.peer.offered[key]
-            _remember(self.peer.withdrawn, key, reason)
+            remember(self.peer.withdrawn, key, reason)
 
     @property
     def is_busy(self) -> bool:
@@ -216,12 +215,6 @@ def _share_of(want: Want) -> Share:
     return share if all(share) else NOTHING
 
 
-def _remember(entries: dict[str, Any], key: str, entry: object) -> None:
-    entries[key] = entry
-    if len(entries) > MAX_REMEMBERED:
-        del entries[next(iter(entries))]
-
-
 def hear_receiver(peer: Peer, held: Share, message: Want | Grant | Verdict) -> None:
     """A message for a transfer that we have ended has crossed our Stop, and is dropped."""
     leg = peer.sending.get(message.serial)
@@ -237,7 +230,7 @@ def hear_receiver(peer: Peer, held: Share, message: Want | Grant | Verdict) -> N
         case Verdict() if (want := peer.wanted.get(message.request)) and (
             want.serial == message.serial
         ):
-            _remember(peer.decided, want.request, (peer.wanted.pop(want.request), message))
+            remember(peer.decided, want.request, (peer.wanted.pop(want.request), message))
 
 
 def _hear_want(peer: Peer, held: Share, want: Want) -> None:

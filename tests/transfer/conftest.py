@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from .helpers import Rank, Remote
+from .helpers import Rank, Remote, tcp_only
 
 
 @pytest.fixture
@@ -34,9 +34,7 @@ def pair(rank):
 @pytest.fixture(params=["any", "tcp"])
 def ucx(request, dev):
     """Within a machine UCX writes straight to the peer's memory. Over TCP the peer must help."""
-    if request.param == "any":
-        return {}
-    return {"UCX_TLS": "tcp,self" if dev.ordinal is None else "tcp,self,cuda_copy"}
+    return tcp_only(dev) if request.param == "tcp" else {}
 
 
 @pytest.fixture

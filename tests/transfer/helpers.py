@@ -1,6 +1,7 @@
 """A rank is an endpoint whose cache has a NumPy twin. It runs here, or in a process of its own."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -12,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 import kvcuda as kv
+from kvcuda.transfer import _connections, _sending
 
 from ..helpers import bits, noise
 
 SECRET = "a secret for the tests only"
 MODEL = kv.CacheSpec(num_layers=4, num_kv_heads=4, head_dim=32, block_size=16, dtype="bfloat16")
 PATIENCE = 60  # Seconds that only a hang takes.
+GRACE_SECONDS = 1.0  # Shorter than the real one, so that there is less to wait for.
 SLOTS = 32
 AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 
@@ -25,6 +28,10 @@ AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 def staging_for(blocks, spec=MODEL):
     """Staging whose parcels hold so many whole blocks."""
     return int(blocks * spec.block_bytes) * SLOTS
+
+
+def tcp_only(dev):
+    return {"UCX_TLS": "tcp,self" if dev.ordinal is None else "tcp,self,cuda_copy"}
 
 
 def eventually(condition):
@@ -38,6 +45,9 @@ class Outcome(NamedTuple):
     status: str
     message: str = ""
     blocks: tuple = ()
+
+
+OK = Outcome("ok")
 
 
 class Rank:
@@ -156,6 +166,7 @@ class Rank:
         """Stop this process as it makes that write, of which `part` has landed. It can go on."""
         wire, seen = self.endpoint._home.wire, []
         real = wire.write
+        _sending.MAX_WRITES = 1  # So that every earlier write has been announced.
 
         def write(source, card, offset):
             if len(seen) == number:
@@ -164,15 +175,63 @@ class Rank:
                 eventually(lambda: all(each.done() for each in seen))
                 time.sleep(0.2)  # Lets the messages about earlier writes leave.
                 wire.write = real
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)
             seen.append(real(source, card, offset))
             return seen[-1]
 
         wire.write = write
 
+    def freeze_after_write(self):
+        """Stop this process once its next write has landed, before the peer is told."""
+        wire = self.endpoint._home.wire
+        real = wire.write
+
+        def write(*args):
+            wire.write, made = real, real(*args)
+            eventually(made.done)
+            signal.raise_signal(signal.SIGSTOP)
+            return made
+
+        wire.write = write
+
+    def die_at_message(self, number):
+        channel, count = self.endpoint._home.channel, itertools.count()
+        real = channel.post
+
+        def post(route, data):
+            if data and next(count) == number:
+                signal.raise_signal(signal.SIGKILL)
+            real(route, data)
+
+        channel.post = post
+
+    def recv_and_close(self, request, blocks, peers):
+        self.recv(request, blocks, peers)
+        self.sessions[request].wait()
+        self.close()
+
+    def take_fresh_memory(self, nbytes):
+        """Free what can be, and take memory that is likely to be the same."""
+        dev = self.cache.device
+        dev.synchronize()
+        dev.trim()
+        memory = self.endpoint.staging
+        self.fresh = [kv.zeros(nbytes, "uint8", device=dev, memory=memory) for _ in range(4)]
+
+    def fresh_memory_is_intact(self):
+        return not any(array.numpy().any() for array in self.fresh)
+
+    def leftovers(self):
+        """What the endpoint still keeps of sessions and peers."""
+        engine = self.endpoint._engine
+        connections, wire = engine.connections, engine.home.wire
+        kept = engine._jobs, engine._active, engine._claims, wire._writes, wire._targets
+        return sum(map(len, [*kept, connections.leaving, connections._by_route]))
+
 
 def _serve(pipe, env):
     os.environ.update(env)
+    _connections.GRACE_SECONDS = _sending.GRACE_SECONDS = GRACE_SECONDS
     rank = None
     with contextlib.suppress(EOFError):
         while True:
@@ -193,7 +252,7 @@ class Remote:
 
     def __init__(self, env=()):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
+        context.set_forkserver_preload([__name__, "pytest", "kvcuda.transfer._zmq"])
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, dict(env)), daemon=True)
         self.process.start()

@@ -1,0 +1,435 @@
+"""Sessions between endpoints of one process."""
+
+import contextlib
+import csv
+import gc
+import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kvcuda as kv
+from kvcuda.testing import hold
+from kvcuda.transfer import _engine
+
+from ..helpers import bits, run_script
+from .helpers import MODEL, OK, PATIENCE, SECRET, SLOTS, Rank, eventually, staging_for
+
+MOMENT = 0.15  # Long enough for what must not happen to happen.
+
+
+@pytest.mark.parametrize("first", ["send", "recv", "both, before connecting"])
+def test_either_side_may_start_first(rank, first):
+    p, d = rank("p"), rank("d")
+    steps = [
+        lambda: p.connect(d.get("address")),
+        lambda: p.send(1, [9, 2, 4, 5, 0], "d"),
+        lambda: d.recv(1, [3, 23, 1, 7, 0], "p"),
+    ]
+    for step in {"send": (0, 1, 2), "recv": (0, 2, 1)}.get(first, (1, 2, 0)):
+        assert not any(session.done() for each in (p, d) for session in each.sessions.values())
+        steps[step]()
+        time.sleep(0.02)
+    assert p.finish(1) == d.finish(1) == OK
+    assert p.wrong_blocks() == d.wrong_blocks() == []
+    assert (p.get("peers"), d.get("peers"), d.sessions[1].error) == (["d"], ["p"], None)
+
+
+def test_many_threads_share_a_connection_and_the_least_staging(rank):
+    least = staging_for(1 / MODEL.num_layers)
+    a, b = (rank(name, num_blocks=160, staging_bytes=least) for name in "ab")
+    with ThreadPoolExecutor(8) as pool:
+        names = pool.map(lambda x, y: x.connect(y.get("address")), (a, b, a), (b, a, b))
+        assert list(names) == ["b", "a", "b"]
+
+        def run(request):
+            source, target = (a, b) if request % 2 else (b, a)
+            blocks = [2 * request, 2 * request + 1]
+            source.send(request, blocks, target.get("name"))
+            target.recv(request, blocks, source.get("name"))
+
+        list(pool.map(run, range(80)))
+    assert {each.finish(request) for each in (a, b) for request in range(80)} == {OK}
+    assert a.wrong_blocks() == b.wrong_blocks() == []
+    assert a.get("staging_in_use") == b.get("staging_in_use") == 0
+
+
+def test_a_send_starts_after_its_stream(pair, s):
+    p, d = pair
+    d.recv(1, [5], "p")
+    p.imagine(1, [2])
+    with hold(s):
+        p.upload([2], s)
+        session = p.endpoint.send([2], "d", request_id=1, stream=s)
+        time.sleep(MOMENT)
+        assert not session.done()
+    assert d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+def test_a_receive_starts_after_its_stream_and_holds_up_no_other(pair, s):
+    p, d = pair
+    with hold(s, PATIENCE):
+        d.upload([5], s)  # The block's last user is still writing.
+        for request in 1, 2:
+            d.recv(request, [4 + request], "p", stream=s if request == 1 else d.stream)
+            p.send(request, [request], "d")
+        assert d.finish(2) == OK
+        assert not p.sessions[1].done()
+    assert d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+def test_layers_cross_as_they_are_published(pair, s):
+    p, d = pair
+    p.send(1, range(10), "d", layerwise=True)
+    d.recv(1, range(10, 20), "p")
+    for layer in range(MODEL.num_layers):
+        time.sleep(0.03)
+        assert (bits(d.cache.keys[layer]) == 0xA5A5).all()
+        p.sessions[1].publish(layer + 1, stream=p.stream)
+        s.wait(d.sessions[1].layer(layer))
+        found = d.cache.values[layer][10:20].copy(stream=s)
+        np.testing.assert_array_equal(bits(found), bits(p.twin[1][layer, :10]))
+    assert p.finish(1) == d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+@pytest.fixture
+def unpacking(dev):
+    """A context in which unpacking is queued, but stuck behind a retrieve."""
+    stream, cache = dev.stream(), kv.PagedCache(MODEL, 1, device=dev)
+
+    @contextlib.contextmanager
+    def stall():
+        with hold(stream, PATIENCE):
+            kv.Mover(cache, host).retrieve([0], [0], stream=stream)
+            yield
+
+    with kv.HostCache(MODEL, 1, device=dev) as host:
+        yield stall()
+
+
+def test_a_stream_waits_for_unpacking_and_so_does_the_sender(pair, s, unpacking):
+    p, d = pair
+    p.send(1, [0, 1], "d")
+    p.stream.synchronize()
+    with unpacking:
+        d.recv(1, [2, 3], "p", timeout=1)
+        s.wait(d.sessions[1])
+        reached = s.record()
+        time.sleep(1)  # All has arrived, so the deadline no longer counts.
+        assert not any(each.done() for each in (reached, p.sessions[1], d.sessions[1]))
+    assert p.finish(1) == d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+def test_cancel_returns_only_once_nothing_more_can_be_written(pair, s, unpacking):
+    p, d = pair
+    p.send(1, [0, 1], "d", layerwise=True)
+    d.recv(1, [2, 3], "p")
+    p.stream.synchronize()
+    with ThreadPoolExecutor(1) as pool, unpacking:
+        p.sessions[1].publish(1, stream=p.stream)
+        s.wait(d.sessions[1].layer(0))
+        cancelled = pool.submit(d.sessions[1].cancel)
+        time.sleep(MOMENT)
+        assert not cancelled.done()
+    assert d.finish(1) == (
+        "cancelled",
+        "recv of request 1: cancelled; recompute its last 2 blocks",
+        (2, 3),
+    )
+    for awaited in d.sessions[1], d.sessions[1].layer(0):
+        with pytest.raises(kv.TransferError, match="cancelled"):
+            s.wait(awaited)
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("who", ["sender", "receiver"])
+def test_a_rejection_reaches_the_other_side(pair, who, started):
+    p, d = pair
+    starts = {
+        p: lambda: p.send(1, [0, 1, 2], "d", layerwise=True),
+        d: lambda: d.recv(1, [5, 6, 7], "p", num_cached=16),
+    }
+    quitter, other = pair if who == "sender" else pair[::-1]
+    starts[quitter]()
+    if started:
+        starts.pop(other)()
+    time.sleep(0.02)
+    quitter.sessions[1].cancel("no room\nfor it")
+    starts.get(other, list)()
+    assert quitter.finish(1).status == "cancelled"
+    assert other.finish(1).status == "failed"
+    assert f"{quitter.get('name')!r} gave up: no room for it" in other.finish(1).message
+    assert (p.finish(1).blocks, d.finish(1).blocks) == ((), (6, 7))
+    d.recv(1, [8], "p")  # Both have seen it end, so its id is free again.
+    p.send(1, [3], "d")
+    assert p.finish(1) == d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+def test_a_deadline_names_who_is_missing(pair):
+    _, d = pair
+    d.recv(1, [1], "p", timeout=0.05)
+    d.recv(2, [2], ["p", "q"], timeout=0.05)
+    d.recv(3, [3], "p", timeout=None)
+    assert d.finish(1).status == d.finish(2).status == "timed out"
+    assert "not finished with 'p' after 0.05 s" in d.finish(1).message
+    assert "not connected to 'q'" in d.finish(2).message
+    assert d.finish(2).blocks == (2,)
+    with pytest.raises(TimeoutError):
+        d.sessions[3].wait(0.01)
+    assert not d.sessions[3].done()
+
+
+def test_one_peers_failure_ends_the_session_for_all(rank):
+    p, receivers = rank("p"), [rank(f"d{i}", tp=(i, 2)) for i in range(2)]
+    p.send(1, [0], [p.connect(each.get("address")) for each in receivers], layerwise=True)
+    receivers[0].recv(1, [4], "p")
+    receivers[1].close()
+    assert "lost 'd1'" in p.finish(1).message
+    assert "'p' gave up: lost 'd1'" in receivers[0].finish(1).message
+
+
+def test_the_sides_must_agree_on_tokens_and_scales(rank):
+    spec = replace(MODEL, dtype="float8_e4m3fn")
+    scales = np.arange(1, 17).reshape(4, 4)
+    p = rank("p", spec, cache_options={"k_scale": scales})
+    for request, (k_scale, blocks, message) in enumerate(
+        [
+            (scales[:, 2:], [0, 1], ""),
+            (scales[:, :2], [0, 1], "the fp8 scales differ"),
+            (scales[:, 2:], [0], "expects 16 tokens, but 32 were sent"),
+        ]
+    ):
+        d = rank(f"d{request}", spec, tp=(1, 2), cache_options={"k_scale": k_scale})
+        p.send(request, [0, 1], p.connect(d.get("address")))
+        d.recv(request, blocks, "p")
+        for each in p, d:
+            assert each.finish(request).status == ("failed" if message else "ok")
+            assert message in each.finish(request).message
+        assert d.wrong_blocks() == []
+
+
+def test_packing_sends_fewer_bytes(rank):
+    spec = replace(MODEL, head_dim=128, v_head_dim=128)
+    p, d = rank("p", spec), rank("d", spec)
+    for ours, theirs in zip(p.twin, d.twin, strict=True):
+        ours[:, :9] = theirs[:, 9:18] = np.random.default_rng(0).normal(size=ours[:, :9].shape)
+    p.upload(range(9))
+    peer = p.connect(d.get("address"))
+    sent = p.endpoint.send(range(9), peer, request_id=1, stream=p.stream, packed=True)
+    received = d.endpoint.recv(range(9, 18), "p", request_id=1)
+    for session in sent, received:
+        session.wait(PATIENCE)
+        (record,) = session.records
+        assert record.nbytes == 9 * spec.block_bytes
+        assert 1.25 < record.nbytes / record.link_bytes < 1.34
+    assert d.wrong_blocks() == []
+
+
+def test_a_packed_block_that_fits_no_slot_fails_its_session(rank):
+    p, d = (rank(name, staging_bytes=staging_for(1 / MODEL.num_layers)) for name in "pd")
+    p.send(1, [0], p.connect(d.get("address")), packed=True)
+    d.recv(1, [0], "p")
+    assert "raise staging_bytes" in d.finish(1).message
+
+
+def test_a_gpu_and_the_host_device_exchange_kv(gpu, host, stack):
+    a, b = Rank(gpu, "a"), Rank(host, "b")
+    stack.enter_context(a.endpoint)
+    stack.enter_context(b.endpoint)
+    a.connect(b.get("address"))
+    for request, (source, target) in enumerate([(a, b), (b, a)]):
+        source.send(request, [request], target.get("name"))
+        target.recv(request, [9], source.get("name"))
+        assert target.finish(request) == OK
+        assert target.wrong_blocks() == []
+
+
+def test_each_peer_gets_one_record(rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVCUDA_MEASURE_DIR", str(tmp_path))
+    p, receivers = rank("p"), [rank(f"d{i}", tp=(i, 2), rank=i + 1) for i in range(2)]
+    names = [p.connect(each.get("address")) for each in receivers]
+    p.send(1, [0, 1], names, since=time.monotonic() - 5)
+    assert [record.status for record in p.sessions[1].records] == ["pending"] * 2
+    for each in receivers:
+        each.recv(1, [2, 3], "p")
+    assert [each.finish(1) for each in (p, *receivers)] == [OK] * 3
+    p.endpoint.send([0], "d0", request_id="=x").cancel()
+    receivers[1].recv(3, [0], "p", timeout=0)
+    receivers[1].finish(3)
+    p.sessions[1].cancel()
+    for each in p, *receivers:
+        each.close()
+        each.get("recorder").flush()
+
+    def read(name):
+        with open(tmp_path / name) as file:
+            return list(csv.DictReader(file))
+
+    def summary(name):
+        return [(row["RequestID"], row["Peer"], row["Status"]) for row in read(name)]
+
+    assert summary("rank_0_send.csv") == [
+        ("1", "d0", "ok"),
+        ("1", "d1", "ok"),
+        ("'=x", "d0", "cancelled"),
+    ]
+    assert summary("rank_1_recv.csv") == [("1", "p", "ok")]
+    assert summary("rank_2_recv.csv") == [("1", "p", "ok"), ("3", "p", "timed out")]
+    first = read("rank_0_send.csv")[0]
+    assert int(first["Bytes"]) == MODEL.block_bytes
+    assert 5000 <= float(first["Delay(ms)"]) < 5000 + PATIENCE * 1e3
+    assert float(first["Duration(ms)"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"blocks": [24]}, ValueError, r"blocks\[0\] is 24"),
+        ({"blocks": [1, 1]}, ValueError, "blocks"),
+        ({"blocks": [0]}, ValueError, "null block"),
+        ({"blocks": "12"}, TypeError, "blocks must be"),
+        ({"peers": []}, ValueError, "peers has 0"),
+        ({"peers": ["p", "p"]}, ValueError, "must differ"),
+        ({"peers": "d"}, ValueError, "must differ"),
+        ({"peers": 3}, TypeError, "peers must be"),
+        ({"request_id": None}, TypeError, "request_id must be"),
+        ({"request_id": "a\nb"}, ValueError, "printable"),
+        ({"request_id": "9"}, ValueError, "has a recv open with 'p'"),
+        ({"num_tokens": 33}, ValueError, "num_tokens is 33"),
+        ({"num_cached": 8}, ValueError, "whole blocks"),
+        ({"timeout": math.nan}, ValueError, "timeout is nan"),
+        ({"timeout": "1"}, TypeError, "timeout must be"),
+        ({"since": -1}, ValueError, "since is -1"),
+        ({"stream": "s"}, TypeError, "stream must be"),
+    ],
+)
+def test_bad_calls_change_nothing(rank, options, error, message):
+    p, d = rank("p"), rank("d", cache_options={"null_block": 0})
+    p.connect(d.get("address"))
+    d.recv(9, [9], "p")
+    with pytest.raises(error, match=message):
+        d.endpoint.recv(**{"blocks": [1, 2], "peers": "p", "request_id": 1, **options})
+    d.recv(1, [1, 2], "p")
+    p.send(1, [3, 4], "d")
+    assert d.finish(1) == OK
+    assert d.wrong_blocks() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"cache": None}, TypeError, "cache must be"),
+        ({"name": ""}, ValueError, "name is ''"),
+        ({"model": None}, TypeError, "model must be"),
+        ({"shard": kv.Shard(4, tp_size=2)}, ValueError, "holds 2 heads, but the cache has 4"),
+        ({"transport": "rdma"}, ValueError, "transport must be"),
+        ({"staging": "host"}, ValueError, "staging must be"),
+        ({"staging_bytes": 8192 * SLOTS - 1}, ValueError, "staging_bytes is"),
+        ({"secret": SECRET}, ValueError, 'for transport="nixl"'),
+        ({"transport": "nixl"}, TypeError, "needs a secret"),
+        ({"transport": "nixl", "secret": "short"}, ValueError, "secret has 5 bytes"),
+        ({"transport": "nixl", "secret": SECRET, "listen": "localhost"}, ValueError, "host:port"),
+    ],
+)
+def test_bad_endpoints(host, options, error, message):
+    cache = kv.PagedCache(MODEL, 1, device=host)
+    with pytest.raises(error, match=message):
+        kv.Endpoint(**{"cache": cache, "name": "a", "model": "m", **options})
+
+
+def test_misused_sessions(pair, rank, dev, s, monkeypatch):
+    p, d = pair
+    p.send(1, [0], "d", layerwise=True)
+    d.recv(2, [0], "p")
+    p.sessions[1].publish(2, stream=s)
+    for call, message in [
+        (lambda: p.sessions[1].publish(1), "num_layers is 1"),
+        (lambda: p.sessions[1].layer(0), "for a receive"),
+        (lambda: d.sessions[2].publish(1), "for a send"),
+        (lambda: d.sessions[2].layer(4), "layer is 4"),
+        (lambda: d.connect("127.0.0.1:1"), 'transport="nixl"'),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises((TypeError, ValueError), match="bfloat16"):
+        rank("f", replace(MODEL, dtype="float32")).send(1, [0], "d", packed=True)
+    with dev.capture(s), pytest.raises(RuntimeError, match="cannot be captured"):
+        d.recv(3, [1], "p", stream=s)
+    monkeypatch.setattr(_engine, "MAX_SESSIONS", 1)
+    with pytest.raises(RuntimeError, match="1 sessions open"):
+        d.recv(3, [1], "p")
+
+
+def test_closing_ends_sessions_on_both_sides(pair):
+    p, d = pair
+    p.send(1, [0], "d")
+    d.recv(2, [1], "p")
+    address = d.get("address")
+    d.close()
+    assert d.sessions[2].done()
+    assert d.finish(2).status == "cancelled"
+    assert "lost 'd'" in p.finish(1).message
+    p.send(4, [0], "d", timeout=None)
+    assert "lost 'd'" in p.finish(4).message
+    with pytest.raises(ValueError, match="closed"):
+        d.recv(3, [1], "p")
+    with pytest.raises(ConnectionError, match="no endpoint is open there"):
+        p.connect(address)
+
+
+def test_a_dropped_endpoint_closes_once_its_sessions_end(pair, dev):
+    _, d = pair
+    threads = set(threading.enumerate())
+    endpoint = kv.Endpoint(kv.PagedCache(MODEL, 1, device=dev), "q", model="test@1")
+    (thread,) = set(threading.enumerate()) - threads
+    session = endpoint.send([0], endpoint.connect(d.get("address")), request_id=1)
+    del endpoint
+    gc.collect()
+    d.recv(1, [0], "q")
+    session.wait(PATIENCE)
+    eventually(lambda: not thread.is_alive() and d.get("peers") == ["p"])
+
+
+def test_a_failed_device_ends_every_session(pair, monkeypatch):
+    p, d = pair
+    d.recv(1, [1, 2], "p")
+    p.send(2, [0], "d")
+
+    def fail():
+        raise RuntimeError("the device is gone")
+
+    monkeypatch.setattr(d.endpoint._home.wire, "progress", fail)
+    d.endpoint._home.channel.wake()
+    assert d.finish(1).blocks == (1, 2)
+    assert "the device is gone" in d.finish(1).message
+    assert "lost 'd'" in p.finish(2).message
+
+
+def test_the_local_transport_imports_nothing_and_a_fork_is_told():
+    script = """
+        import os, sys, warnings, kvcuda as kv
+        warnings.simplefilter("ignore")
+        cache = kv.PagedCache(kv.CacheSpec(1, 1, 8, 4, "float32"), 2, device="cpu")
+        endpoint = kv.Endpoint(cache, "a", model="m")
+        session = endpoint.recv([0], "b", request_id=1)
+        print([name for name in sys.modules if name.startswith(("zmq", "nixl"))], flush=True)
+        if not os.fork():
+            try:
+                session.wait()
+            except RuntimeError as error:
+                sys.exit(print(error))
+        os.wait()
+    """
+    assert run_script(script).splitlines() == [
+        "[]",
+        "an Endpoint cannot be used after a fork; make one in the child",
+    ]
