@@ -205,10 +205,19 @@ class Rank:
 
         channel.post = post
 
-    def recv_and_close(self, request, blocks, peers):
-        self.recv(request, blocks, peers)
-        self.sessions[request].wait()
-        self.close()
+    def freeze_after_announcing(self):
+        channel = self.endpoint._home.channel
+        real = channel.post
+
+        def post(route, data):
+            real(route, data)
+            if b"Written" in data:
+                channel.post = real
+                time.sleep(0.3)  # Lets it leave.
+                signal.raise_signal(signal.SIGSTOP)
+                time.sleep(0.6)  # Lets what came meanwhile be noticed, and a ping fall due.
+
+        channel.post = post
 
     def take_fresh_memory(self, nbytes):
         """Free what can be, and take memory that is likely to be the same."""
@@ -216,7 +225,7 @@ class Rank:
         dev.synchronize()
         dev.trim()
         memory = self.endpoint.staging
-        self.fresh = [kv.zeros(nbytes, "uint8", device=dev, memory=memory) for _ in range(4)]
+        self.fresh = [kv.zeros(nbytes, "uint8", device=dev, memory=memory) for _ in range(2)]
 
     def fresh_memory_is_intact(self):
         return not any(array.numpy().any() for array in self.fresh)

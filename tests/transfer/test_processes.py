@@ -110,11 +110,12 @@ def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote
 
 
 def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
-    p, d = (remote(name, env=ucx, **SMALL) for name in "pd")
+    nbytes = 64 << 20  # So much is unmapped when it is freed, and its addresses are reused.
+    p, d = remote("p", env=ucx, **SMALL), remote("d", env=ucx, staging_bytes=nbytes)
     freeze_after_three_and_a_half_blocks(p, d)
     d.close()
     assert d.finish(1).status == "cancelled"
-    d.take_fresh_memory(SMALL["staging_bytes"])
+    d.take_fresh_memory(nbytes)
     p.resume()
     assert p.finish(1).status == "failed"
     p.settle()
@@ -171,8 +172,13 @@ def test_a_receiver_may_exit_as_soon_as_it_has_the_kv(remote):
     for request in range(2):
         d = remote(f"d{request}")
         (d if request % 2 else p).connect((p if request % 2 else d).get("address"))
+        p.freeze_after_announcing()
         p.send(request, [0], f"d{request}")
-        d.recv_and_close(request, [1], "p")
+        d.recv(request, [1], "p")
+        assert d.finish(request) == OK
+        d.close()
+        eventually(p.is_frozen)
+        p.resume()  # To find the verdict and the closed connection at once.
         assert p.finish(request) == OK
 
 

@@ -154,6 +154,19 @@ def test_a_bad_receiver_fails_the_send(pair, mock, messages, cause):
     assert_serves(p, d)
 
 
+def test_a_parcel_announced_after_giving_up_is_not_unpacked(pair, mock):
+    _, d = pair
+    peer = mock(d).greet()
+    d.recv(1, [1, 2], "mock")
+    peer.say(Ask(peer.hear(Want).serial, 1))
+    peer.hear(Grant)
+    d.sessions[1].cancel()
+    d.fill([1, 2], 0x77)
+    peer.say(Written(0, 0, 4, 0, 2, 2 * BLOCK, False), Stop(0, "too late", True))
+    d.settle()
+    assert d.wrong_blocks() == []
+
+
 def test_wants_are_bounded(pair, mock):
     peer = mock(pair[0]).greet()
     peer.say(*(WANT._replace(serial=i, request=str(i)) for i in range(_protocol.MAX_SESSIONS + 1)))
@@ -190,6 +203,11 @@ def test_fourteen_silent_senders_starve_nobody(pair, mock):
         peer.hear(Grant)
         d.sessions[request].cancel()
     assert_serves(p, d)
+    for request in 30, 31, 32:  # These do stop it receiving, but not sending.
+        silent.append(peer := mock(d, f"mock{request}").greet())
+        d.recv(request, [0], peer.hello.name)
+        peer.say(Ask(peer.hear(Want).serial, 1))
+    eventually(lambda: d.get("staging_in_use") >= 30 * 4 * BLOCK)
     d.send(1, [0], "p")
     p.recv(1, [5], "d")
     assert p.finish(1) == OK

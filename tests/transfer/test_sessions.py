@@ -122,7 +122,7 @@ def test_a_stream_waits_for_unpacking_and_so_does_the_sender(pair, s, unpacking)
         d.recv(1, [2, 3], "p", timeout=1)
         s.wait(d.sessions[1])
         reached = s.record()
-        time.sleep(1)  # All has arrived, so the deadline no longer counts.
+        time.sleep(1 + MOMENT)  # All has arrived, so the deadline no longer counts.
         assert not any(each.done() for each in (reached, p.sessions[1], d.sessions[1]))
     assert p.finish(1) == d.finish(1) == OK
     assert d.wrong_blocks() == []
