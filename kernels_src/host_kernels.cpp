@@ -59,21 +59,27 @@ bool resume(unsigned thread) {
 }
 
 bool start(unsigned thread) {
-  if (thread == fibers.size()) add_fiber();
+  while (thread >= fibers.size()) add_fiber();
   fibers[thread]->finished = false;
   return resume(thread);
 }
 
+// Every other block takes its threads backwards, so that either order shows a missing barrier.
 void run_block() {
+  const bool backwards = (blockIdx.x + blockIdx.y + blockIdx.z) % 2;
+  const auto thread = [&](unsigned turn) { return backwards ? blockDim.x - 1 - turn : turn; };
   // All of a block's threads meet a barrier or none does, so the first tells if fibers are needed.
-  if (start(0)) {
-    for (threadIdx.x = 1; threadIdx.x < blockDim.x; ++threadIdx.x) running_kernel(running_args);
+  if (start(thread(0))) {
+    for (unsigned turn = 1; turn < blockDim.x; ++turn) {
+      threadIdx.x = thread(turn);
+      running_kernel(running_args);
+    }
     return;
   }
-  for (unsigned thread = 1; thread < blockDim.x; ++thread) start(thread);
+  for (unsigned turn = 1; turn < blockDim.x; ++turn) start(thread(turn));
   for (bool finished = false; !finished;) {
     finished = true;
-    for (unsigned thread = 0; thread < blockDim.x; ++thread) finished &= resume(thread);
+    for (unsigned turn = 0; turn < blockDim.x; ++turn) finished &= resume(thread(turn));
   }
 }
 
