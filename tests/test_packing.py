@@ -215,17 +215,42 @@ def test_reservations_are_reused_without_the_driver(dev, s):
     assert dev._pool.num_driver_allocations == allocations
 
 
+def test_spills_of_every_size_leave_little_spare_memory(dev):
+    cache, _ = cache_pair(dev, replace(SPEC, num_layers=8), 8, seeded(normal))
+    (mover, _), wild = packed_mover(cache, 8), put(dev, noise((8, 4, 8, 128)))
+    mover.offload(range(8), range(8)).wait()  # Staging grows.
+    gc.collect()
+    dev.trim()
+    for plane in cache.keys + cache.values:
+        for first in range(0, 16, 4):
+            plane[:, first : first + 4].copy_from(wild)
+            mover.offload(range(8), range(8)).wait()
+    assert dev._pool.spare_bytes <= (16 + 3 * 8 + 8) * 2**16  # Four sizes, and some tables.
+
+
+def test_handles_that_have_ended_keep_no_memory(dev):
+    mover, _ = packed_mover(cache_pair(dev, SPEC, 1, seeded(normal))[0])
+    allocations, handles = dev._pool.num_driver_allocations, []
+    for _ in range(50):
+        handles.append(mover.offload([0], [0]))
+        handles[-1].wait()
+    assert dev._pool.num_driver_allocations - allocations < 10
+    assert {handle.record.link_bytes for handle in handles} == {body_bytes(SPEC)}
+
+
 def test_no_room_for_the_worst_case_changes_nothing(dev, monkeypatch):
     cache, model = cache_pair(dev, SPEC, 2, seeded(noise))
     mover, host = packed_mover(cache, 5000)
     mover.offload([0], [7]).wait()
     dev.trim()
+    kv.empty(100 << 20, "uint8", device=dev, memory="pinned")  # Spare, but of no use to it.
     held = host.nbytes
     with monkeypatch.context() as patch:
         patch.setattr(_pinned, "available_bytes", lambda: 2**20)
         with pytest.raises(MemoryError, match="5,000 blocks, in case they do not pack, need"):
             mover.offload([1] * 5000, range(5000))
     assert host.nbytes == held
+    dev.trim()
     mover.retrieve([7], [1]).wait()
     model.copy_blocks([0], [1])
     assert_cache(cache, model)
@@ -323,6 +348,16 @@ def test_a_spill_is_never_read_past_its_end(dev):
     assert bits(cache.keys[0]).ravel().tolist() == [0x7800] * 32 + [0] * 32
     with pytest.raises(ValueError, match="a block has 112 to 144 bytes, not 145"):
         host._room(0, 145)
+
+
+def test_a_list_of_exceptions_is_never_read_past_its_end(dev):
+    spec = kv.CacheSpec(1, 1, 64, 1, "bfloat16", latent_dim=1)
+    cache = kv.PagedCache(spec, 1, device=dev)
+    mover, host = packed_mover(cache)
+    # As entries, the codes would give value 1 the exponent 0x11.
+    restore(host, 0, b"\x80\0\xff\xff" + bytes(4) + b"\xff" * 8 + b"\x11\0" * 16 + bytes(64))
+    mover.retrieve([0], [0]).wait()
+    assert bits(cache.keys[0]).ravel().tolist() == [0x3F80, 0x3F80, 0x4000, 0x4000] * 16
 
 
 def test_a_block_of_version_1_still_unpacks(dev):

@@ -11,7 +11,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import assert_cache, cache_pair, put, rows
+from .helpers import assert_cache, cache_pair, put, rows, run_script
 
 
 def test_devices_are_singletons(dev):
@@ -169,3 +169,21 @@ def test_threads(dev, s, shared):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert_cache(cache, model)
+
+
+def test_a_hold_ends_by_itself_while_another_thread_frees(gpu):
+    run_script("""
+        import contextlib, faulthandler, threading, time
+        import kvcuda as kv
+        dev = kv.Device(0)
+        faulthandler.dump_traceback_later(30, exit=True)
+        s, end = dev.stream(), time.monotonic() + 1
+        def free():
+            while time.monotonic() < end:
+                kv.empty(4 << 20, "uint8", device=dev)
+                dev.trim()
+        (thread := threading.Thread(target=free)).start()
+        while thread.is_alive():
+            with contextlib.suppress(TimeoutError), kv.testing.hold(s, timeout=0.005):
+                s.record().done()
+    """)

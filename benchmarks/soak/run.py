@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -129,7 +130,8 @@ class Soak:
         # An idle GPU ends all work at once, which hides a missing wait. So streams are stalled.
         while any(thread.is_alive() for thread in threads):
             stream = self._workers[self._rng.integers(len(self._workers))].stream
-            with kv.testing.hold(stream, timeout=MAX_ROUND_SECONDS + self._patience):
+            # A stall must end by itself: a free that waits for it may hold up this thread too.
+            with suppress(TimeoutError), kv.testing.hold(stream, timeout=MAX_STALL_SECONDS):
                 time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
             time.sleep(self._rng.uniform(0, MAX_STALL_SECONDS))
 

@@ -9,20 +9,31 @@ from ._stream cimport Stream
 
 
 cdef class Gate:
-    """Holds back what is queued on a stream after it, until it is opened."""
+    """Holds back what is queued on a stream after `close`, until it is opened."""
 
+    cdef Stream stream
     cdef Allocation memory
     cdef volatile uint32_t* flag
+    cdef volatile bint watched
 
     def __init__(self, Stream stream not None):
         stream._refuse_capture("hold()")
         cdef Pool pool = stream.device._pool
         self.memory = pool.allocate(sizeof(uint32_t), True, True)
         self.flag = <uint32_t*>self.memory.address
-        self.flag[0] = 0
+        self.stream, self.flag[0] = stream, 0
+
+    def close(self):
+        """Waits for a thread to enter `open_after`, since this very call may get stuck.
+
+        Another thread's free waits for the stalled stream, and holds up other calls to the driver.
+        """
+        with nogil:
+            while not self.watched:
+                usleep(20)
         command = new_command(WAIT_FLAG)
         command.src = self.memory.address
-        stream.submit(&command, (), (self.memory,))
+        self.stream.submit(&command, (), (self.memory,))
 
     def open(self):
         self.flag[0] = 1
@@ -34,6 +45,7 @@ cdef class Gate:
         """
         cdef bint expired
         with nogil:
+            self.watched = True
             while seconds > 0 and not self.flag[0]:
                 usleep(500)
                 seconds -= 0.0005

@@ -57,7 +57,7 @@ cdef class Pool:
     cdef readonly Timeline timeline
     cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
     cdef readonly int64_t spare_bytes
-    cdef readonly int64_t spare_host_bytes  # The part of that which is pinned, and can be reused.
+    cdef int64_t spare_host_bytes  # The part of that which is pinned, and can be reused.
     cdef list dropped_pins  # Addresses, sizes and buffers that are waiting to be unpinned.
     cdef readonly int64_t pinned_bytes  # Of all Pinnings, those too.
     cdef readonly int64_t paged_bytes  # Of all Pages.
@@ -65,6 +65,7 @@ cdef class Pool:
 
     cdef Allocation allocate(self, int64_t nbytes, bint on_host, bint may_trim)
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept
+    cdef int64_t shortfall(self, size_t count, int64_t nbytes) noexcept
     cdef void add_spare(self, char* address, int64_t nbytes, bint on_host, bint exported) noexcept
     cdef int refuse_shortage(self, int64_t nbytes) except -1
     cpdef int unpin_dropped(self) except -1

@@ -169,6 +169,11 @@ cdef class Pool:
         self.spare_host_bytes -= nbytes * on_host
         return address
 
+    cdef int64_t shortfall(self, size_t count, int64_t nbytes) noexcept:
+        """How much more a Batch would have to pin."""
+        nbytes = size_class(nbytes)
+        return (count - min(count, self.spare[nbytes * 2 + True].size())) * nbytes
+
     cdef void add_spare(self, char* address, int64_t nbytes, bint on_host, bint exported) noexcept:
         self.spare[0 if exported else nbytes * 2 + on_host].push_back(Block(address, on_host))
         self.spare_bytes += max(nbytes, SMALL_BYTES)

@@ -46,7 +46,7 @@ class HostCache:
             self._spills = Spills(self._device._pool, self._num_blocks, max_spill_bytes(spec))
         self._chunks = tuple(pin_fresh(self._device, [n * self._block_bytes for n in counts]))
 
-    def _block(self, block: int) -> NDArray[np.uint8]:
+    def _body(self, block: int) -> NDArray[np.uint8]:
         """A view of a block's bytes, or of its body. It waits for nothing."""
         chunk, index = divmod(block, self._chunk_blocks)
         nbytes = self._block_bytes
@@ -55,10 +55,13 @@ class HostCache:
     def _pieces(self, block: int) -> list[NDArray[np.uint8]]:
         """Views of a block whose offload has ended. End to end, they are its stored form."""
         spill = self._spills.array(block) if self._spills else None
-        return [self._block(block)] if spill is None else [self._block(block), spill]
+        return [self._body(block)] if spill is None else [self._body(block), spill]
 
     def _room(self, block: int, nbytes: int) -> list[NDArray[np.uint8]]:
-        """Views that take a stored form of `nbytes`, for a block with no transfer in flight."""
+        """Views that take a stored form of `nbytes`, once no transfer is using the body.
+
+        The spill is new, so queued work keeps the one that it was given.
+        """
         least = self._block_bytes
         most = least + (max_spill_bytes(self._spec) if self._spills else 0)
         if not least <= nbytes <= most:
@@ -114,6 +117,9 @@ class HostCache:
 
     @property
     def nbytes(self) -> int:
-        """The pinned memory that it holds, reservations included: none once it is closed."""
+        """The pinned memory that it holds, reservations included: none once it is closed.
+
+        What a packed pool has given back is the device's spare memory, and is not counted.
+        """
         bodies = self._num_blocks * self._block_bytes if self._chunks else 0
         return bodies + (self._spills.nbytes if self._spills else 0)

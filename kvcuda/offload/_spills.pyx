@@ -70,10 +70,14 @@ cdef class Spills:
         """Give an offload room for the worst case. Nothing changes until it is booked."""
         cdef int64_t count = route.blocks.size()
         self.settle()
-        if (growth := count * self.max_bytes - self.pool.spare_host_bytes) > CHECKED_BYTES:
+        if (growth := self.pool.shortfall(count, self.max_bytes)) > CHECKED_BYTES:
             require_host_room(growth, f"{count:,} blocks, in case they do not pack,")
         cdef Reservation reservation = Reservation.__new__(Reservation)
-        reservation.slots = Batch(self.pool, count, self.max_bytes)
+        try:
+            reservation.slots = Batch(self.pool, count, self.max_bytes)
+        except MemoryError:
+            self.pool.trim()  # What it did get.
+            raise
         reservation.blocks, reservation.used = route.host_blocks, []
         reservation.spillway = route.spillway = Spillway(self.pool, count, True)
         for i in range(count):
@@ -124,9 +128,9 @@ cdef class Spills:
         return view.host_array()
 
     def replace(self, int64_t block, int64_t nbytes):
-        """Give an idle block a spill for the host to fill, or with 0 none."""
+        """Give a block a spill for the host to fill, or with 0 none. Queued work keeps the old."""
         self.settle()
-        cdef Allocation memory = self.pool.allocate(nbytes, True, False) if nbytes else None
+        cdef Allocation memory = self.allocate(nbytes) if nbytes else None
         self.drop(block)
         self.writers.at(block).number = 0
         if nbytes:
@@ -165,7 +169,7 @@ cdef class Spills:
                 self.writers[block].number = 0
                 if nbytes:
                     spill = self.keep(block, reservation.used[-1], nbytes)
-                    if nbytes <= self.max_bytes // 2:
+                    if nbytes <= self.max_bytes // 4:
                         loose[block] = spill
         reservation.slots.clear()
         reservation.end = None
@@ -173,7 +177,7 @@ cdef class Spills:
 
     cdef int shrink(self, int64_t block, Spill spill) except -1:
         try:
-            memory = self.pool.allocate(spill.nbytes, True, False)
+            memory = self.allocate(spill.nbytes)
         except MemoryError:
             return 0
         if self.settled.get(block) is spill:  # Another thread may have replaced it meanwhile.
@@ -181,6 +185,13 @@ cdef class Spills:
             self.drop(block)
             self.keep(block, memory, spill.nbytes)
         return 0
+
+    cdef Allocation allocate(self, int64_t nbytes):
+        """Sizes are few, since the pool keeps as many of each as there ever were."""
+        cdef int64_t size = self.max_bytes
+        while size // 4 >= nbytes and size * 16 >= self.max_bytes:
+            size //= 4
+        return self.pool.allocate(size, True, False)
 
     cdef Spill keep(self, int64_t block, Allocation memory, int64_t nbytes):
         cdef Spill spill = Spill.__new__(Spill)

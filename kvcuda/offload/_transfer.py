@@ -30,7 +30,7 @@ class Transfer:
         spillway: Spillway | None,
         host: HostCache,
     ) -> None:
-        self._body_bytes, self._spillway, self._host = body_bytes, spillway, weakref.ref(host)
+        self._crossed, self._host = (body_bytes, spillway), weakref.ref(host)
         self._record, self._waited_ms = record, waited_ms
         self._called, self._start, self._layers = called, start, layers
 
@@ -58,6 +58,7 @@ class Transfer:
             time.sleep(POLL_SECONDS)
         self.event.synchronize()
         self._called.synchronize()
+        self._count_link_bytes()
         if host := self._host():
             host._settle()
 
@@ -71,11 +72,19 @@ class Transfer:
                     status="ok",
                     delay_ms=self._waited_ms + max(0.0, self._start.elapsed_ms(self._called)),
                     duration_ms=self.event.elapsed_ms(self._start),
-                    link_bytes=self._body_bytes + (self._spillway.nbytes if self._spillway else 0),
+                    link_bytes=self._count_link_bytes(),
                 )
         except RuntimeError:  # The device has failed.
             self._record = replace(self._record, status="failed")
         return self._record
+
+    def _count_link_bytes(self) -> int:
+        """Once it has ended. It lets go of the spillway, whose tables are pinned."""
+        nbytes, spillway = self._crossed
+        if spillway:
+            nbytes += spillway.nbytes
+            self._crossed = nbytes, None
+        return nbytes
 
     def _seems_pending(self) -> bool:
         try:

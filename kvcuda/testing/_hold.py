@@ -26,6 +26,7 @@ def hold(stream: Stream, timeout: float = 10.0) -> Iterator[None]:
     )
     try:
         watchdog.start()
+        gate.close()
         yield
     finally:
         gate.open()
