@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import sqlite3
+import threading
 import warnings
 import zlib
 from contextlib import closing
@@ -18,7 +19,7 @@ import kvcuda as kv
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.offload._spills import Spills
 from kvcuda.prefix import _tiers
-from kvcuda.prefix._disk import INDEX_NAME, PACKED, RAW
+from kvcuda.prefix._disk import INDEX_NAME, PACKED, RAW, Disk
 
 from .helpers import ROOT, canary
 from .prefix_helpers import (
@@ -176,6 +177,65 @@ def test_spills_evict_older_blocks_and_not_their_own(s, policy):
             engine.open(prompt(name)).seq.close()
         engine.settle()
         assert from_host(engine, prompt("ABC")) == 3
+
+
+def keep_hot(engine, salts):
+    for salt in salts:
+        engine.open(prompt("N"), salt).seq.close()
+
+
+@pytest.mark.parametrize("policy", ["reuse", "lru"])
+def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
+    with Engine(s, host=40, spec=WIDE, policy=policy) as engine:
+        for hot in range(1, 13):  # One to a shelf, which takes twelve of these spills.
+            for salt in hot, *((hot, cold) for cold in range(11)):
+                engine.serve(prompt("N"), salt)
+                keep_hot(engine, range(1, hot + 1))
+        for number in range(40):
+            engine.serve(numbered(number, 1))
+            keep_hot(engine, range(1, 13))
+        assert len(engine.prefix._tiers.host.ledger) >= 37
+        engine.empty_device()
+        assert [engine.load(prompt("N"), hot) for hot in range(1, 13)] == [1] * 12
+
+
+@pytest.mark.parametrize("policy", ["reuse", "lru"])
+def test_all_shelves_but_one_are_half_full(s, policy):
+    draw = random.Random(0)
+    with Engine(s, host=30, policy=policy) as engine:
+        tier = engine.prefix._tiers.host
+        for _ in range(200):
+            salt = int(draw.paretovariate(0.4))
+            engine.serve(prompt(random.Random(salt).choices("aANN", k=2)), salt)
+            live = {}
+            for slot, shelf in tier._shelved.items():
+                live[id(shelf)] = live.get(id(shelf), 0) + len(tier.pieces(slot)[1])
+            assert sum(2 * nbytes < BODY for nbytes in live.values()) <= 1
+            assert tier.ledger.available == 30 - len(live)
+        assert engine.hits[1] > 20
+
+
+def test_a_spill_is_not_moved_while_the_disk_is_given_it(s, tmp_path, monkeypatch):
+    real, writing, resume = Disk.write, threading.Event(), threading.Event()
+
+    def write(*args):
+        writing.set()
+        assert resume.wait(PATIENCE)
+        return real(*args)
+
+    with Engine(s, host=8, disk=tmp_path, policy="lru") as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(Disk, "write", Mock(return_value=0))
+            for name in "ABCDEF":
+                engine.serve(prompt(name))
+        monkeypatch.setattr(Disk, "write", write)
+        engine.open(prompt("B")).seq.close()  # The writer now takes it from the host.
+        assert writing.wait(PATIENCE)
+        for name in "GHIJKLM":
+            engine.serve(prompt(name), flush=False)
+            engine.prefix._tiers.host.drain()
+        resume.set()
+    assert store(s, tmp_path, prompt("B")) == 1
 
 
 def test_a_spill_is_not_moved_before_it_has_arrived(dev, s):

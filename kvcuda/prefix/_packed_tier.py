@@ -1,17 +1,18 @@
 """A host tier of packed blocks that keeps no memory but its bodies, whatever the data.
 
 Bodies are pinned once and fill the budget. So a spill is moved onto a *shelf*: the body of a block
-that is taken for the purpose, and given back when its last spill has gone. The number of blocks
-that the tier holds thus follows how well they pack. A retrieve gets a passing copy of the spill.
+that is taken for the purpose, and given back when its last spill has gone. Shelves that are under
+half full are merged. The number of blocks that the tier holds thus follows how well they pack.
+A retrieve gets a passing copy of the spill.
 
-Queued work and views own the spills that they use, so one may be dropped under them.
+Queued work and views own the loose spills that they use, so one may be dropped under them. A view
+does not own a place on a shelf, so nothing moves on a shelf while one of its blocks is held.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,15 +27,30 @@ from ._host_blocks import HostBlocks
 
 
 class Shelf:
-    """It holds its block for as long as anything refers to it."""
+    """The spills of some slots, end to end but for the gaps that removed ones leave."""
 
     def __init__(self, claim: Claim, body: NDArray[np.uint8]) -> None:
-        self._claim, self.free = claim, body
+        self.claim, self._body, self.free = claim, body, body
+        self.spills: dict[int, NDArray[np.uint8]] = {}  # In the order of their places.
+        self._live_bytes = 0
 
-    def put(self, spill: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        place, self.free = self.free[: len(spill)], self.free[len(spill) :]
-        place[:] = spill
-        return place
+    @property
+    def is_sparse(self) -> bool:
+        return 2 * self._live_bytes < len(self._body)
+
+    def put(self, slot: int, spill: NDArray[np.uint8]) -> None:
+        self.spills[slot], self.free = self.free[: len(spill)], self.free[len(spill) :]
+        self.spills[slot][:] = spill
+        self._live_bytes += len(spill)
+
+    def remove(self, slot: int) -> None:
+        self._live_bytes -= len(self.spills.pop(slot))
+
+    def close_gaps(self) -> None:
+        if self._live_bytes + len(self.free) < len(self._body):
+            spills, self.spills, self.free, self._live_bytes = self.spills, {}, self._body, 0
+            for slot, spill in spills.items():
+                self.put(slot, spill)
 
 
 class Arrival(NamedTuple):
@@ -52,8 +68,9 @@ class PackedTier(HostBlocks):
         super().__init__(cache, num_blocks, policy, recorder, packed=True)
         self._arriving: deque[Arrival] = deque()
         self._loose: dict[int, None] = {}  # Filled blocks whose spills await a shelf, in order.
-        self._shelved: dict[int, tuple[Shelf, NDArray[np.uint8]]] = {}
-        self._last_shelf: Callable[[], Shelf | None] = lambda: None
+        self._shelved: dict[int, Shelf] = {}
+        self._sparse: dict[Shelf, None] = {}
+        self._filling: Shelf | None = None  # Where the next spill goes, if it fits.
 
     def take(self, count: int) -> Claim:
         claim = self.ledger.claim()
@@ -66,7 +83,7 @@ class PackedTier(HostBlocks):
 
     def pieces(self, slot: int) -> Pieces:
         pieces = super().pieces(slot)
-        return [pieces[0], self._shelved[slot][1]] if slot in self._shelved else pieces
+        return [pieces[0], self._shelved[slot].spills[slot]] if slot in self._shelved else pieces
 
     def adopt(self, claim: Claim, count: int, keys: list[bytes], start: int) -> None:
         self._drop_spills(claim.slots(count))
@@ -124,21 +141,70 @@ class PackedTier(HostBlocks):
         for slot in list(self._loose):
             if slot not in self._loose:  # It was evicted for a shelf.
                 continue
-            spill, shelf = self.pieces(slot)[1], self._last_shelf()
-            if shelf is None or len(shelf.free) < len(spill):
-                if not (claim := self.take(1)):
-                    return
-                shelf = Shelf(claim, self.pieces(claim.slots()[0])[0])
-                self._last_shelf = weakref.ref(shelf)
+            spill = self.pieces(slot)[1]
+            if self._filling is None or len(self._filling.free) < len(spill):
+                self._filling = self._roomy_shelf()
+            if (shelf := self._filling) is None:
+                break
             if slot in self._loose:
-                self._forget([slot])
-                self._shelved[slot] = shelf, shelf.put(spill)
+                self._put(shelf, slot, spill)
+            else:
+                self._review(shelf)
+                self.ledger.reap()
+        if len(self._sparse) > 1:
+            self._merge_sparse()
+
+    def _roomy_shelf(self) -> Shelf | None:
+        """One that is at least half free, which is more than any spill takes."""
+        if shelf := next(self._movable(), None):
+            shelf.close_gaps()
+            return shelf
+        claim = self.take(1)
+        return Shelf(claim, self.pieces(claim.slots()[0])[0]) if claim else None
+
+    def _merge_sparse(self) -> None:
+        """Any two fit on one, so this needs no block."""
+        target = None
+        for shelf in self._movable():
+            if target is None or not target.is_sparse:
+                target = shelf
+                continue
+            target.close_gaps()
+            for slot, spill in list(shelf.spills.items()):
+                self._put(target, slot, spill)
+            self._filling = self._filling or target
+        self.ledger.reap()
+
+    def _movable(self) -> Iterator[Shelf]:
+        """The sparse shelves of which the disk's writer can have no view."""
+        for shelf in list(self._sparse):
+            if not any(map(self.ledger.holders, shelf.spills)):
+                yield shelf
+
+    def _put(self, shelf: Shelf, slot: int, spill: NDArray[np.uint8]) -> None:
+        shelf.put(slot, spill)
+        self._forget([slot])
+        self._shelved[slot] = shelf
+        self._review(shelf)
+
+    def _review(self, shelf: Shelf) -> None:
+        """After its spills have changed."""
+        if shelf.spills and shelf.is_sparse:
+            self._sparse[shelf] = None
+        else:
+            self._sparse.pop(shelf, None)
+        if not shelf.spills:
+            shelf.claim.release()
+            if shelf is self._filling:
+                self._filling = None
 
     def _forget(self, slots: list[int]) -> None:
         self._drop_spills(slot for slot in slots if slot in self._loose)
         for slot in slots:
             self._loose.pop(slot, None)
-            self._shelved.pop(slot, None)
+            if shelf := self._shelved.pop(slot, None):
+                shelf.remove(slot)
+                self._review(shelf)
 
     def _drop_spills(self, slots: Iterable[int]) -> None:
         for slot in slots:
