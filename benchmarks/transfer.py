@@ -7,6 +7,7 @@ has pinned staging, and what UCX picks within a machine, where a write is a bare
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.synchronize import Event
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,14 +28,23 @@ import kvcuda as kv
 from kvcuda.transfer._nixl import NixlWire
 
 SPEC = kv.CacheSpec(num_layers=32, num_kv_heads=8, head_dim=128, block_size=16, dtype="bfloat16")
+NUM_BLOCKS = 512  # 1 GiB
+TCP = "tcp,self,cuda_copy"
 TRIAL_SECONDS = 3.0  # Rivals take turns for so long, and at least twice.
 PATIENCE = 120
 WARM_UP = 32  # The first turn moves so much less.
 
 Staging = Literal["auto", "pinned"]
+STAGINGS: list[Staging] = ["auto", "pinned"]
 # An endpoint's name: its tensor-parallel rank and size, and its process.
 PLACES = {"prefill": (0, 1, 0), "whole": (0, 1, 1), "left": (0, 2, 1), "right": (1, 2, 2)}
 RECEIVERS = {"plain": ["whole"], "reshard": ["left", "right"]}
+
+
+class Setting(NamedTuple):
+    tls: str
+    staging: Staging
+    staging_bytes: int | None = None
 
 
 class Worker:
@@ -77,8 +87,8 @@ class Worker:
         for number, row in enumerate(whole):
             yield row, self.noise + np.uint16(number)
 
-    def open(self, tls: str, staging: Staging, secret: str) -> tuple[dict[str, str], str]:
-        os.environ["UCX_TLS"] = tls
+    def open(self, setting: Setting, secret: str) -> tuple[dict[str, str], str]:
+        os.environ["UCX_TLS"] = setting.tls
         self.endpoints = {
             name: kv.Endpoint(
                 cache,
@@ -87,7 +97,8 @@ class Worker:
                 shard=self.shards[name],
                 transport="nixl",
                 secret=secret,
-                staging=staging,
+                staging=setting.staging,
+                staging_bytes=setting.staging_bytes,
             )
             for name, cache in self.caches.items()
         }
@@ -146,14 +157,14 @@ def _call(method: Callable[..., Any], *args: Any) -> Any:
     return method(Worker.here, *args)
 
 
-def _trial(pools: list[ProcessPoolExecutor], tls: str, staging: Staging) -> dict[str, Any]:
+def _trial(pools: list[ProcessPoolExecutor], setting: Setting) -> dict[str, Any]:
     def begin(process: int, method: Callable[..., Any], *args: Any) -> Future[Any]:
         return pools[process].submit(_call, method, *args)
 
     def everywhere(method: Callable[..., Any], *args: Any) -> list[Any]:
         return [each.result(PATIENCE) for each in [begin(i, method, *args) for i in range(3)]]
 
-    _, (first, card), (second, _) = everywhere(Worker.open, tls, staging, secrets.token_hex())
+    _, (first, card), (second, _) = everywhere(Worker.open, setting, secrets.token_hex())
     memory = begin(0, Worker.connect, [*first.values(), *second.values()]).result(PATIENCE)
     samples: dict[str, list[float]] = {name: [] for name in ("nixl", *RECEIVERS)}
     end = time.monotonic() + TRIAL_SECONDS
@@ -169,8 +180,9 @@ def _trial(pools: list[ProcessPoolExecutor], tls: str, staging: Staging) -> dict
     everywhere(Worker.check_and_close)
     ms = {name: round(median(values[1:]) * 1e3, 3) for name, values in samples.items()}
     return {
-        "UCX_TLS": tls,
+        "UCX_TLS": setting.tls,
         "staging": memory,
+        "staging_bytes": setting.staging_bytes or "default",
         "turns": turn - 1,
         "ms": ms,
         "of_nixl": round(ms["nixl"] / ms["plain"], 4),
@@ -178,31 +190,43 @@ def _trial(pools: list[ProcessPoolExecutor], tls: str, staging: Staging) -> dict
     }
 
 
-def measure(
-    device: int | str = 0, num_blocks: int = 512
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """512 blocks are 1 GiB."""
-    dev, context = kv.Device(device), multiprocessing.get_context("spawn")
-    on_gpu, written = dev.ordinal is not None, context.Event()
-    transports = "tcp,self,cuda_copy" if on_gpu else "tcp,self", "all"
-    stagings: list[Staging] = ["auto", "pinned"] if on_gpu else ["auto"]
+def run_trials(
+    dev: kv.Device, num_blocks: int, settings: list[Setting]
+) -> Iterator[dict[str, Any]]:
+    context = multiprocessing.get_context("spawn")
+    written = context.Event()
     with ExitStack() as stack:
         pools = [
-            stack.enter_context(
-                ProcessPoolExecutor(1, context, Worker, (i, dev, num_blocks, written))
-            )
-            for i in range(3)
+            ProcessPoolExecutor(1, context, Worker, (i, dev, num_blocks, written)) for i in range(3)
         ]
+        for pool in pools:
+            stack.enter_context(pool)
         stack.callback(written.set)  # Frees a receiver whose writer has died.
-        trials = [_trial(pools, tls, staging) for tls in transports for staging in stagings]
+        for setting in settings:
+            yield _trial(pools, setting)
+
+
+def measure() -> tuple[dict[str, float], dict[str, Any]]:
+    settings = [Setting(tls, staging) for tls in (TCP, "all") for staging in STAGINGS]
+    trials = list(run_trials(kv.Device(0), NUM_BLOCKS, settings))
     figures = {name: trials[0][name] for name in ("of_nixl", "reshard_of_plain")}
-    return figures, {"bytes": num_blocks * SPEC.block_bytes, "trials": trials}
+    return figures, {"bytes": NUM_BLOCKS * SPEC.block_bytes, "trials": trials}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print the timings, and publish nothing.")
+    add = parser.add_argument
+    add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
+    add("--blocks", type=int, default=NUM_BLOCKS, help="of 2 MiB; default: %(default)s")
+    add("--tls", nargs="+", default=[TCP, "all"], help="values of UCX_TLS; default: %(default)s")
+    add("--staging", nargs="+", choices=STAGINGS, default=STAGINGS, help="default: both")
+    add("--staging-mib", nargs="+", type=int, default=[None], help="default: Endpoint's own")
+    args = parser.parse_args()
+    sizes = [mib and mib << 20 for mib in args.staging_mib]
+    settings = [Setting(*each) for each in itertools.product(args.tls, args.staging, sizes)]
+    for trial in run_trials(kv.Device(args.device), args.blocks, settings):
+        print(json.dumps(trial), flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Print the timings, and publish nothing.")
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, or a number")
-    parser.add_argument("--blocks", type=int, default=512, help="of 2 MiB; default: %(default)s")
-    args = parser.parse_args()
-    for trial in measure(args.device, args.blocks)[1]["trials"]:
-        print(json.dumps(trial))
+    main()

@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from ..core._integers import Integers
     from ..core._stream import StreamLike
 
-STAGING_BYTES = 256 << 20
+# A parcel costs the host as long as a GPU takes to move tens of MiB, so slots there are larger.
+STAGING_BYTES, GPU_STAGING_BYTES = 256 << 20, 1 << 30
 MAX_STAGING_BYTES = 32 << 30
 SLOT_ALIGNMENT = 256
 LEAST_SECRET_BYTES = 16
@@ -66,7 +67,7 @@ class Endpoint:
         listen: str | None = None,
         secret: str | bytes | None = None,
         staging: Literal["auto", "device", "pinned"] = "auto",
-        staging_bytes: int = STAGING_BYTES,
+        staging_bytes: int | None = None,
         recorder: Recorder | None = None,
         rank: int | None = None,
     ) -> None:
@@ -76,6 +77,9 @@ class Endpoint:
         place = _read_shard(shard, cache)
         if staging not in ("auto", "device", "pinned"):
             raise ValueError(f'staging must be "auto", "device" or "pinned", not {staging!r}')
+        if staging_bytes is None:
+            on_gpu = cache.device.ordinal is not None and staging != "pinned"
+            staging_bytes = GPU_STAGING_BYTES if on_gpu else STAGING_BYTES
         unit = NUM_SLOTS * SLOT_ALIGNMENT
         least = -(-cache.spec.block_bytes // cache.spec.num_layers // SLOT_ALIGNMENT) * unit
         nbytes = read_int(staging_bytes, "staging_bytes", least, MAX_STAGING_BYTES) // unit * unit

@@ -20,8 +20,10 @@ from ._home import Home
 from ._job import Job, Request
 from ._protocol import MAX_SESSIONS, as_reason
 
-# Events and writes must be polled. The longer nothing has happened, the longer the naps.
-NAP_SHARE = 1 / 32
+# Events and writes must be polled. A nap is a share of the time since anything happened: a small
+# one while parcels are under way, and none at first, since the shortest outlasts a parcel.
+NAP_SHARE, MOVING_NAP_SHARE = 1 / 32, 1 / 256
+SPIN_SECONDS = 0.001
 SHORTEST_NAP, LONGEST_NAP = 20e-6, 0.01
 IDLE_SECONDS = 60.0
 CLOSE_SECONDS = 1.0  # How long closing waits for writes in flight.
@@ -169,12 +171,17 @@ class Engine:
             closing = self._leave_by < math.inf and not self._jobs
             if closing and (not self._active or now >= self._leave_by):
                 return
-            if moved:
-                nap, last_moved = 0.0, now
-            elif self._active:
-                nap = min(max((now - last_moved) * NAP_SHARE, SHORTEST_NAP), LONGEST_NAP)
-            else:
-                nap = min(self._next_deadline - now, IDLE_SECONDS)
+            last_moved = now if moved else last_moved
+            nap = 0.0 if moved else self._choose_nap(now, now - last_moved)
+
+    def _choose_nap(self, now: float, still_for: float) -> float:
+        if not self._active:
+            return min(self._next_deadline - now, IDLE_SECONDS)
+        is_moving = any(job.is_moving for job in self._active)
+        if is_moving and still_for < SPIN_SECONDS:
+            return 0.0
+        share = MOVING_NAP_SHARE if is_moving else NAP_SHARE
+        return min(max(still_for * share, SHORTEST_NAP), LONGEST_NAP)
 
     def _expire(self, now: float) -> None:
         self._next_deadline = math.inf

@@ -138,6 +138,11 @@ class Job:
         return waits_for_stream or any(leg.is_busy for leg in self.legs)
 
     @property
+    def is_moving(self) -> bool:
+        """Whether a parcel is under way."""
+        return self.status == "pending" and any(leg.is_moving for leg in self.legs)
+
+    @property
     def can_end(self) -> bool:
         """Not before the device has finished with the blocks."""
         return self.status != "pending" and not any(leg.queued for leg in self.legs)

@@ -76,6 +76,11 @@ class Leg(ABC):
     def is_busy(self) -> bool:
         """Whether it waits for something that no message will announce."""
 
+    @property
+    @abstractmethod
+    def is_moving(self) -> bool:
+        """Whether a parcel is under way, so that something will happen soon."""
+
     @abstractmethod
     def attach(self, peer: Peer, share: Share) -> None: ...
 

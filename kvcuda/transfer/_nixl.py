@@ -15,7 +15,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from ..core._device import Device
 from ..core._ndarray import empty, ndarray
@@ -44,12 +44,12 @@ def bindings() -> Any:
 
 
 @contextlib.contextmanager
-def _failing_as(kind: type[Exception], doing: str) -> Iterator[None]:
+def _trying_to(doing: str) -> Iterator[None]:
     """NIXL's errors have no base of their own."""
     try:
         yield
     except Exception as error:
-        raise kind(f"NIXL could not {doing}: {error}") from None
+        raise RuntimeError(f"NIXL could not {doing}: {error}") from None
 
 
 def _adopt_thread(ordinal: int) -> None:
@@ -83,7 +83,7 @@ class NixlWire:
             _adopt_thread(device.ordinal)
         config = nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
-        with _failing_as(RuntimeError, "start UCX"):
+        with _trying_to("start UCX, and has said why on stderr"):
             self._agent = nixl.nixlAgent(f"kvcuda-{uuid.uuid4().hex}", config)
             settings = LOOPBACK_SETTINGS if loopback else TCP_SETTINGS
             self._agent.createBackend("UCX", {"engine_config": settings})
@@ -102,7 +102,7 @@ class NixlWire:
         self.staging = empty(nbytes, "uint8", device=device, memory=memory)
         self._segment = self._segment_of(memory)
         self._ordinal = (memory == "device" and device.ordinal) or 0
-        with _failing_as(RuntimeError, f"register {memory} memory"):
+        with _trying_to(f"register {memory} memory"):
             region = self.staging.ptr, nbytes, self._ordinal, ""
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment, [region]))
         metadata = base64.b64encode(self._agent.getLocalMD()).decode()
@@ -122,7 +122,7 @@ class NixlWire:
     def write(self, source: ndarray, card: str, offset: int) -> _Write:
         """NIXL refuses a range that the peer has not registered."""
         nixl, nbytes = self._nixl, len(source)
-        with self._writing(card):
+        try:
             to = self._target(card)
             handle = self._agent.createXferReq(
                 nixl.NIXL_WRITE,
@@ -132,16 +132,25 @@ class NixlWire:
             )
             self._writes.add(write := _Write(self, card, handle))
             self._agent.postXferReq(handle)
+        except Exception as error:
+            self._disconnect(card, error)
         return write
 
-    @contextlib.contextmanager
-    def _writing(self, card: str) -> Iterator[None]:
-        """After a failure, the next write makes a new connection."""
+    def _has_landed(self, write: _Write) -> bool:
+        if write not in self._writes:
+            raise ConnectionError("NIXL could not write: the connection has failed")
         try:
-            yield
+            if self._agent.getXferStatus(write.handle) != self._nixl.NIXL_SUCCESS:
+                return False
+            self._release(write)
         except Exception as error:
-            self.forget(card)
-            raise ConnectionError(f"NIXL could not write: {error}") from None
+            self._disconnect(write.card, error)
+        return True
+
+    def _disconnect(self, card: str, error: Exception) -> NoReturn:
+        """So that the next write makes a new connection."""
+        self.forget(card)
+        raise ConnectionError(f"NIXL could not write: {error}") from None
 
     def _release(self, write: _Write) -> None:
         self._writes.remove(write)
@@ -171,12 +180,5 @@ class _Write:
         self._landed = False
 
     def done(self) -> bool:
-        wire = self._wire
-        if not self._landed:
-            if self not in wire._writes:
-                raise ConnectionError("NIXL could not write: the connection has failed")
-            with wire._writing(self.card):
-                if wire._agent.getXferStatus(self.handle) == wire._nixl.NIXL_SUCCESS:
-                    wire._release(self)
-                    self._landed = True
+        self._landed = self._landed or self._wire._has_landed(self)
         return self._landed

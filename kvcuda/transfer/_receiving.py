@@ -113,7 +113,11 @@ class ReceivingLeg(Leg):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._asked or self.grants or self.queued)
+        return bool(self._asked) or self.is_moving
+
+    @property
+    def is_moving(self) -> bool:
+        return bool(self.grants or self.queued)
 
     def step(self) -> bool:
         if not self.attached or self._serial not in self.peer.receiving:

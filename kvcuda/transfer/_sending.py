@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
@@ -102,6 +101,10 @@ class SendingLeg(Leg):
             return bool(self._want)
         return bool(self._grants or self._flights)
 
+    @property
+    def is_moving(self) -> bool:
+        return bool(self.queued or self._flights)
+
     def step(self) -> bool:
         if not self._want:
             return False
@@ -133,26 +136,23 @@ class SendingLeg(Leg):
         return True
 
     def _pack(self) -> bool:
-        staging, before = self.home.staging, len(self.queued)
-        for cut in itertools.islice(self._cuts, before, len(self._grants)):
-            if (slot := staging.take(self.peer, sending=True)) is None:
-                break
-            self._note_start()
-            try:
-                with span("transfer.pack"):
-                    parcel = pack(
-                        self.section,
-                        self.pieces[cut.pieces.start : cut.pieces.stop],
-                        staging.slots[slot],
-                        layers=cut.layers,
-                        packed=self.job.request.packed,
-                    )
-            except Exception as error:
-                staging.give_back(slot)
-                self.job.fail(error)
-                break
+        """One parcel a step, so that the first are on the wire while the next are queued."""
+        staging = self.home.staging
+        if len(self.queued) == len(self._grants):
+            return False
+        if (slot := staging.take(self.peer, sending=True)) is None:
+            return False
+        self._note_start()
+        layers, pieces = self._cuts[len(self.queued)]
+        ids, packed = self.pieces[pieces.start : pieces.stop], self.job.request.packed
+        try:
+            with span("transfer.pack"):
+                parcel = pack(self.section, ids, staging.slots[slot], layers=layers, packed=packed)
             self.queued.append(Queued(parcel, slot))
-        return len(self.queued) > before
+        except Exception as error:
+            staging.give_back(slot)
+            self.job.fail(error)
+        return True
 
     def _write(self, want: Want) -> bool:
         before = len(self.queued)

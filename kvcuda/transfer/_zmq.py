@@ -26,7 +26,7 @@ PING_SECONDS = 0.5
 LINGER_MS = 1000  # How long last messages get to leave.
 MAX_BATCH = 1024  # Messages from one socket in one poll, so that a flood cannot stall the rest.
 
-_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_NOW, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NO_HANDSHAKE = "the handshake failed: the secrets differ, or that is not a kvcuda endpoint"
 
 
@@ -136,9 +136,9 @@ class ZmqChannel:
         try:
             if isinstance(route, bytes):
                 self._listener.send(route, _MORE)
-                self._listener.send(data, zmq.NOBLOCK)
+                self._listener.send(data, _NOW)
             elif route in self._monitors:
-                cast(Socket, route).send(data, zmq.NOBLOCK)
+                cast(Socket, route).send(data, _NOW)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -175,7 +175,7 @@ class ZmqChannel:
         arrivals: list[Arrival] = []
         with contextlib.suppress(zmq.Again):
             for _ in range(MAX_BATCH):
-                frames = source.recv_multipart(zmq.NOBLOCK)
+                frames = source.recv_multipart(_NOW)
                 route: Route = source
                 if source is self._listener:
                     self._callers.add(route := frames.pop(0))

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from .helpers import Rank, Remote, tcp_only
+from .helpers import TCP, Rank, Remote
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def pair(rank):
 
 
 @pytest.fixture(params=["any", "tcp"])
-def ucx(request, dev):
+def ucx(request):
     """Within a machine UCX writes straight to the peer's memory. Over TCP the peer must help."""
-    return tcp_only(dev) if request.param == "tcp" else {}
+    return TCP if request.param == "tcp" else {}
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ SECRET = "a secret for the tests only"
 MODEL = kv.CacheSpec(num_layers=4, num_kv_heads=4, head_dim=32, block_size=16, dtype="bfloat16")
 PATIENCE = 60  # Seconds that only a hang takes.
 GRACE_SECONDS = 1.0  # Shorter than the real one, so that there is less to wait for.
+TCP = {"UCX_TLS": "tcp,self,cuda_copy"}  # NIXL insists on the last where there is a GPU.
 SLOTS = 32
 AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 
@@ -28,10 +29,6 @@ AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 def staging_for(blocks, spec=MODEL):
     """Staging whose parcels hold so many whole blocks."""
     return int(blocks * spec.block_bytes) * SLOTS
-
-
-def tcp_only(dev):
-    return {"UCX_TLS": "tcp,self" if dev.ordinal is None else "tcp,self,cuda_copy"}
 
 
 def eventually(condition):

@@ -18,7 +18,11 @@ def tokens(result):
     return [json.loads(line)["token_ids"] for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), [(1, "float8_e4m3fn"), (4, "bfloat16")])
+@pytest.mark.parametrize(
+    ("dev", "ranks", "dtype"),
+    [("host", 4, "bfloat16"), ("gpu", 2, "float8_e4m3fn")],
+    indirect=["dev"],
+)
 def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
     prompts, flags = ["kvcuda" * 9, "b", "paged"], ("--model", tiny, "--dtype", dtype)
     result = run(dev, prompts, *flags, "--decode-ranks", ranks)
@@ -27,9 +31,9 @@ def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
 
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the model from the hub")
-def test_the_real_model_gives_the_tokens_of_transformers(dev):
+def test_the_real_model_gives_the_tokens_of_transformers(host):
     prompt, expected = next(iter(GREEDY.items()))
-    found = tokens(run(dev, [prompt], "--max-new-tokens", 5, "--decode-ranks", 3))
+    found = tokens(run(host, [prompt], "--max-new-tokens", 5, "--decode-ranks", 3))
     assert found == [[int(token) for token in expected.split()[:5]]]
 
 

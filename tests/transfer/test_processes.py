@@ -12,10 +12,17 @@ from pathlib import Path
 import pytest
 
 from ..helpers import run_script
-from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, eventually, staging_for, tcp_only
+from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, TCP, eventually, staging_for
 
 BLOCKS = [9, 3, 12, 0, 7, 20, 5, 16]
 SMALL = {"staging_bytes": staging_for(1)}  # A parcel is one block.
+
+# A process takes seconds to open a GPU, so that is left out where it would add nothing.
+on_host = pytest.mark.parametrize("dev", ["host"], indirect=True)
+
+
+def on(*cases):
+    return pytest.mark.parametrize(("dev", "ucx"), [c.split() for c in cases], indirect=True)
 
 
 def assert_works(sender, receiver, request=99):
@@ -34,12 +41,9 @@ def freeze_after_three_and_a_half_blocks(p, d, **options):
     eventually(p.is_frozen)
 
 
-@pytest.mark.parametrize("staging", ["auto", "pinned"])
-def test_two_processes_exchange_kv_both_ways(dev, remote, ucx, staging):
-    if staging == "pinned" and dev.ordinal is None:
-        pytest.skip("the host device stages in pinned memory anyway")
-    p, d = (remote(name, env=ucx, staging=staging) for name in "pd")
-    assert p.get("staging") == ("device" if staging == "auto" and dev.ordinal == 0 else "pinned")
+def test_two_processes_exchange_kv_both_ways(dev, remote, ucx):
+    p, d = (remote(name, env=ucx) for name in "pd")
+    assert p.get("staging") == ("pinned" if dev.ordinal is None else "device")
     assert d.connect(p.get("address")) == "p"
     p.send(1, [3, 1, 4, 0, 5, 9, 2, 6, 8, 7], "d")
     d.recv(1, range(10, 20), "p")
@@ -51,7 +55,16 @@ def test_two_processes_exchange_kv_both_ways(dev, remote, ucx, staging):
     assert p.exit_status() == d.exit_status() == 0
 
 
-@pytest.mark.parametrize("fate", ["dies", "goes silent"])
+@pytest.mark.parametrize(
+    ("dev", "ucx", "fate"),
+    [
+        ("host", "any", "goes silent"),
+        ("host", "tcp", "goes silent"),
+        ("host", "tcp", "dies"),
+        ("gpu", "any", "dies"),
+    ],
+    indirect=["dev", "ucx"],
+)
 def test_a_sender_stops_after_three_and_a_half_blocks(remote, ucx, fate):
     p, d = (remote(name, env=ucx, **SMALL) for name in "pd")
     timeout, start = PATIENCE if fate == "dies" else 2, time.monotonic()
@@ -73,6 +86,7 @@ def test_a_sender_stops_after_three_and_a_half_blocks(remote, ucx, fate):
     assert d.get("peers") == ["p"]
 
 
+@on_host
 def test_it_finishes_while_nobody_polls_and_the_deadline_passes(remote):
     p, d = remote("p"), remote("d")
     p.connect(d.get("address"))
@@ -85,6 +99,7 @@ def test_it_finishes_while_nobody_polls_and_the_deadline_passes(remote):
     assert d.wrong_blocks() == []
 
 
+@on("host any", "host tcp", "gpu any")
 def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote, ucx):
     p, d, q = (remote(name, env=ucx, **SMALL) for name in "pdq")
     freeze_after_three_and_a_half_blocks(p, d)
@@ -109,6 +124,7 @@ def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote
     assert_works(p, d)
 
 
+@on("host any", "gpu any")
 def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
     nbytes = 64 << 20  # So much is unmapped when it is freed, and its addresses are reused.
     p, d = remote("p", env=ucx, **SMALL), remote("d", env=ucx, staging_bytes=nbytes)
@@ -123,6 +139,7 @@ def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
     assert p.exit_status() == d.exit_status() == 0
 
 
+@on("host any", "host tcp")
 def test_a_paused_receiver_holds_back_success_and_nobody_else(remote, ucx):
     p, d, other = (remote(name, env=ucx, **SMALL) for name in ("p", "d", "other"))
     for each in d, other:
@@ -148,7 +165,11 @@ def test_a_paused_receiver_holds_back_success_and_nobody_else(remote, ucx):
         each.settle()
 
 
-@pytest.mark.parametrize("dialler", ["p", "d"])
+@pytest.mark.parametrize(
+    ("dev", "ucx", "dialler"),
+    [("host", "any", "p"), ("host", "tcp", "d"), ("gpu", "any", "p")],
+    indirect=["dev", "ucx"],
+)
 def test_a_receiver_dies_during_a_write_and_comes_back(remote, ucx, dialler):
     p, d = (remote(name, env=ucx, **SMALL) for name in "pd")
     address = d.get("address")
@@ -167,6 +188,7 @@ def test_a_receiver_dies_during_a_write_and_comes_back(remote, ucx, dialler):
     p.settle()
 
 
+@on_host
 def test_a_receiver_may_exit_as_soon_as_it_has_the_kv(remote):
     p = remote("p")
     for request in range(2):
@@ -185,7 +207,10 @@ def test_a_receiver_may_exit_as_soon_as_it_has_the_kv(remote):
 def test_resharding_between_processes(remote):
     senders = [remote(f"p{i}", layers=layers) for i, layers in enumerate([range(1), range(1, 4)])]
     wide = replace(MODEL, block_size=32)
-    receivers = [remote(f"d{i}", wide, tp=(i, 2), layout="HPND") for i in range(2)]
+    receivers = [
+        remote(f"d{i}", wide, tp=(i, 2), layout="HPND", staging=staging)
+        for i, staging in enumerate(["auto", "pinned"])
+    ]
     for each in receivers:
         each.recv(1, BLOCKS[:4], [each.connect(sender.get("address")) for sender in senders])
     for each, packed in zip(senders, (False, True), strict=True):
@@ -195,6 +220,7 @@ def test_resharding_between_processes(remote):
         assert each.wrong_blocks() == []
 
 
+@on_host
 def test_strangers_are_refused_and_the_endpoint_keeps_serving(remote):
     d, p = remote("d"), remote("p")
     p.connect(d.get("address"))
@@ -214,6 +240,7 @@ def test_strangers_are_refused_and_the_endpoint_keeps_serving(remote):
     assert d.get("peers") == ["p"]
 
 
+@on_host
 def test_connecting_waits_for_a_listener(remote, rank):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -233,6 +260,7 @@ def sockets_of(pid):
     return {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
 
 
+@on_host
 def test_by_default_it_listens_on_loopback_alone_and_rests(remote):
     p, d = remote("p"), remote("d")
     p.connect(d.get("address"))
@@ -259,10 +287,10 @@ def test_by_default_it_listens_on_loopback_alone_and_rests(remote):
 
 
 def test_staging_is_pinned_where_nixl_cannot_register_the_device(dev, remote):
-    env = {"UCX_TLS": "tcp,self"}
-    with pytest.raises(RuntimeError, match="could not register device memory"):
-        remote("d", env=env, staging="device")
+    env = {"UCX_MODULES": "^cuda"}
     p, d = remote("p", env=env), remote("d", env=env)
+    with pytest.raises(RuntimeError, match="could not register device memory"):
+        d.open(dev, "other", staging="device")
     assert d.get("staging") == "pinned"
     p.connect(d.get("address"))
     assert_works(p, d)
@@ -282,12 +310,13 @@ def test_nixl_leaves_torch_and_logging_alone():
     assert run_script(script) == "True []"
 
 
-def test_200_sessions_with_peers_killed_at_random(dev, remote):
+@on_host
+def test_200_sessions_with_peers_killed_at_random(remote):
     """A survivor sends and receives, with peers that die at any point of their transfers."""
     rng, names = random.Random(6), ["a", "b"]
 
     def start(name):
-        env = tcp_only(dev) if name == "a" else {}
+        env = TCP if name == "a" else {}
         return remote(name, env=env, num_blocks=64, staging_bytes=staging_for(0.5))
 
     survivor, peers, outcomes = start("survivor"), {}, []
