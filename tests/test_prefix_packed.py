@@ -1,5 +1,6 @@
 """What only packed tiers do. The other prefix suites run with packing too."""
 
+import gc
 import logging
 import os
 import random
@@ -295,6 +296,20 @@ def test_the_disk_gets_whole_blocks_from_the_host_tier(s, tmp_path):
         assert (from_host(engine, tokens), engine.hits) == (3, (0, 3, 0))
     sizes = [path.stat().st_size - BODY for path in block_files(tmp_path)]
     assert (sizes, store(s, tmp_path, tokens)) == ([SPILL, 0, SPILL // 4], 3)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("names", ["ab", "N", "ABCDN"])
+def test_close_gives_back_the_memory_of_spills(dev, s, tmp_path, names, flush):
+    gc.collect()
+    dev.trim()
+    start = dev._pool.pinned_bytes
+    with Engine(s, host=12, disk=tmp_path) as engine:
+        engine.serve(prompt(names))
+        assert from_host(engine, prompt(names)) == len(names)
+        engine.serve(prompt(names), "again", flush)
+        assert dev._pool.pinned_bytes >= start + 12 * BODY
+    assert dev._pool.pinned_bytes <= start
 
 
 # No memory for spills

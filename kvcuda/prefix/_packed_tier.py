@@ -129,6 +129,12 @@ class PackedTier(HostBlocks):
             claim.release()
         self._shelve()
 
+    def close(self) -> None:
+        self._filling = None  # Shelves are views, which would keep the bodies pinned.
+        self._sparse.clear()
+        self._shelved.clear()
+        super().close()
+
     def _keep(self, slots: list[int], keys: list[bytes] | None, start: int) -> Claim:
         claim = self.ledger.claim(slots)
         if keys and start and keys[start - 1] in self.ledger:
