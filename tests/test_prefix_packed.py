@@ -359,6 +359,18 @@ def test_a_chain_of_both_encodings_is_a_hit_for_either(s, tmp_path, monkeypatch,
         assert (from_host(engine, prompt(names)), engine.hits) == (11, (0, 14, 8))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("alike", [0, 3])
+def test_a_prefetch_evicts_only_for_the_blocks_that_it_reads(s, tmp_path, packed, alike):
+    store(s, tmp_path, prompt("abcdefgh"[:alike]), packed)
+    store(s, tmp_path, tokens := prompt("abcdefgh"), not packed)
+    with Engine(s, 16, 8, tmp_path, spec=BF16, packed=packed) as engine:
+        engine.serve(resident := prompt("stuvwxyz"))
+        for _ in range(2):
+            assert engine.prefix.prefetch(tokens).result(PATIENCE) == alike * N
+        assert (from_host(engine, resident), engine.hits) == (8, (0, 8 - alike, alike))
+
+
 def test_the_other_scratch_is_pinned_only_for_a_hit_and_given_back(dev, s, tmp_path, monkeypatch):
     store(s, tmp_path, prompt("ab"), packed=False)
     dev.trim()

@@ -115,12 +115,14 @@ class Reader:
                 depth = ledger.depth(keys, end)
                 if tiers.closed or depth == end:
                     return
-                stop = min(end, depth + 3 * tiers.batch)
+            stop = depth + len(self._liftable(keys[depth : min(end, depth + 3 * tiers.batch)]))
+            with tiers.lock:
+                if tiers.closed or stop == depth:
+                    return
                 depth, kept, claim = tiers.make_room_on_host(keys, stop)
             reads: Reads = []
-            entries = self._disk.find(keys[depth:stop])
-            fitting = takewhile(lambda entry: entry.encoding != self._other_encoding, entries)
-            self._read(list(fitting), tiers.host, claim, reads)
+            # Asked again, since the host may have gained or lost some of the chain.
+            self._read(self._liftable(keys[depth:stop]), tiers.host, claim, reads)
             count = _count_good(reads)
             with tiers.lock:
                 tiers.host.adopt(claim, count, keys, depth)
@@ -128,6 +130,11 @@ class Reader:
                 tiers.host.settle()
                 if ledger.depth(keys, stop) < stop:
                     return
+
+    def _liftable(self, keys: list[bytes]) -> list[Entry]:
+        """The leading entries that the host tier can take as they are."""
+        entries = self._disk.find(keys)
+        return list(takewhile(lambda entry: entry.encoding != self._other_encoding, entries))
 
     def _with_scratch(self, entries: list[Entry]) -> Iterator[tuple[HostBlocks, Entry]]:
         """Each entry with the scratch for its encoding, for as long as there is one."""
