@@ -559,14 +559,14 @@ def test_a_retrieve_that_fails_keeps_its_blocks_for_the_part_that_it_queued(dev,
 
     def fail(*args):
         real(*args)
-        raise MemoryError("no staging")
+        raise RuntimeError("no launch")
 
     with Engine(s, host=4) as engine:
         engine.serve(prompt("ab"))
         engine.empty_device()
         with stalled(dev, "retrieve"):
             monkeypatch.setattr(kv.Mover, "_queue", fail)
-            with pytest.raises(MemoryError, match="no staging"):
+            with pytest.raises(RuntimeError, match="no launch"):
                 engine.open(prompt("ab"))
             s.synchronize()
             assert engine.prefix.num_free_blocks == 6

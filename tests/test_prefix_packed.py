@@ -341,6 +341,44 @@ def test_no_room_for_the_spill_of_a_hit_is_a_miss_that_loses_nothing(
         assert from_host(engine, tokens) == 3
 
 
+@pytest.mark.parametrize(("host_blocks", "packed"), [(4, True), (0, True), (0, False)])
+def test_no_room_for_the_table_of_a_hit_is_a_miss_that_loses_nothing(
+    s, tmp_path, monkeypatch, host_blocks, packed
+):
+    store(s, tmp_path, tokens := prompt("aBc"))
+    with Engine(s, host=host_blocks, disk=tmp_path, spec=BF16, packed=packed) as engine:
+        assert engine.load(tokens) == 3
+        with monkeypatch.context() as patch:
+            patch.setattr("kvcuda.offload._mover.Spillway", Mock(side_effect=MemoryError("no pin")))
+            assert from_host(engine, tokens) == 0
+        assert engine.prefix.num_free_blocks == 8
+        assert engine.host_bytes == host_blocks * BODY
+        assert from_host(engine, tokens) == 3
+        assert engine.hits == ((0, 3, 3) if host_blocks else (0, 0, 6))
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_hit_that_runs_out_of_memory_half_way_is_computed_after_what_it_queued(
+    dev, s, tmp_path, monkeypatch, tier
+):
+    real = kv.Mover._queue
+
+    def fail(*args):
+        real(*args)
+        raise MemoryError("cannot pin")
+
+    with Engine(s, **{"host": 4} if tier == "host" else {"disk": tmp_path}) as engine:
+        engine.serve(prompt("aB"))
+        engine.empty_device()
+        with stalled(dev, "retrieve"), monkeypatch.context() as patch:
+            patch.setattr(kv.Mover, "_queue", fail)
+            request = engine.open(prompt("aB"))
+            assert (request.seq.num_cached, s.record().done()) == (0, False)
+        request.compute().check().seq.close()
+        dev.synchronize()
+        assert engine.prefix.num_free_blocks == 8
+
+
 # Folders of both encodings
 
 

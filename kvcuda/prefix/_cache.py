@@ -17,7 +17,6 @@ from ..paged._cache import PagedCache
 from ..slots._ledger import MAX_SLOTS, Claim
 from ..slots._tenure import Tenure
 from ._disk import Disk
-from ._host_blocks import NoRoom
 from ._keys import Addition, Chain, ExtrasAt, format_digest, model_digest
 from ._reader import Reader
 from ._sequence import Sequence
@@ -284,17 +283,10 @@ class PrefixCache:
         end = parked.match(keys, 0, limit)
         parked.count_hits()  # Even where the device has them, or the host would evict the hottest.
         parked.release()
-        if end > depth:
-            source = tiers.host.ledger.claim(parked.slots(depth))
-            target = tiers.device.claim(blocks[depth:end])
-            after = tiers.before_retrieve(tenure.stream)
-            try:
-                tenure.stream.wait(tiers.host.retrieve(source, target, after, keys, depth))
-            except NoRoom:  # Nothing was queued.
-                source.release()
-                target.release()
-                return depth
-        return max(depth, end)
+        if end <= depth:
+            return depth
+        found = tiers.retrieve(tiers.host, parked.slots(depth), blocks, keys, depth, tenure.stream)
+        return end if found else depth
 
     def _note_hits(self, seq: Sequence, on_device: int, in_memory: int) -> None:
         tiers, keys, found = self._tiers, seq._chain.keys, seq._num_found

@@ -22,7 +22,7 @@ log = logging.getLogger("kvcuda.prefix")
 
 
 class NoRoom(MemoryError):
-    """There was no memory for the spills of a packed transfer, so it was skipped."""
+    """There was no memory for a packed transfer, so it was given up."""
 
 
 class HostBlocks:
@@ -83,7 +83,7 @@ class HostBlocks:
         self, source: Claim, target: Claim, stream: Stream, keys: list[bytes], start: int
     ) -> Event:
         """Queue a copy into idle blocks, which are hits at once for streams that wait for it."""
-        with _ending(stream, source, target):
+        with _ending(stream, source, target), self._reserving():
             target.arrival = event = self._mover.retrieve(
                 source.slots(), target.slots(), stream=stream
             ).event

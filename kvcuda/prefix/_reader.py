@@ -63,11 +63,9 @@ class Reader:
                 if count := _count_good(reads):
                     with tiers.lock:
                         tiers.require_open()
-                        source = scratch.ledger.claim(claim.slots(0, count))
-                        target = tiers.device.claim(blocks[depth : depth + count])
-                        after = tiers.before_retrieve(stream)
-                        event = scratch.retrieve(source, target, after, keys, depth)
-                    stream.wait(event)
+                        slots = claim.slots(0, count)
+                        if not tiers.retrieve(scratch, slots, blocks, keys, depth, stream):
+                            break
                     depth += count
                 if count < len(reads):
                     break

@@ -70,12 +70,31 @@ class Tiers:
         self.device.reap()
         self.host.ledger.reap()
 
-    def before_retrieve(self, stream: Stream) -> Stream:
-        """The stream that a retrieve into a new sequence's blocks must follow.
+    def retrieve(
+        self,
+        host: HostBlocks,
+        slots: list[int],
+        blocks: list[int],
+        keys: list[bytes],
+        depth: int,
+        stream: Stream,
+    ) -> bool:
+        """Fill a new sequence's blocks from `depth` on for `stream`. Needs the lock.
 
-        No claim covers what was queued before the first `open`, such as a runtime's warm-up.
+        False if a packed transfer found no memory. The stream may then compute them instead.
         """
-        return self.idle_stream if self.first_open and self.first_open.done() else stream
+        source = host.ledger.claim(slots)
+        target = self.device.claim(blocks[depth : depth + len(slots)])
+        # No claim covers what was queued before the first `open`, such as a runtime's warm-up.
+        after = self.idle_stream if self.first_open and self.first_open.done() else stream
+        try:
+            stream.wait(host.retrieve(source, target, after, keys, depth))
+        except NoRoom:
+            stream.wait(event := after.record())  # Part of it may have been queued.
+            source.release(event)
+            target.release(event)
+            return False
+        return True
 
     def with_room(self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T]) -> T:
         """Under the lock, `act` on `prepare`'s claim, once the blocks that it needs are idle.
