@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import threading
 import warnings
+import weakref
 import zlib
 from contextlib import closing
 from fcntl import F_GETFL, fcntl
@@ -308,8 +309,9 @@ def test_close_gives_back_the_memory_of_spills(dev, s, tmp_path, names, flush):
         engine.serve(prompt(names))
         assert from_host(engine, prompt(names)) == len(names)
         engine.serve(prompt(names), "again", flush)
-        assert dev._pool.pinned_bytes >= start + 12 * BODY
+        memory = weakref.ref(engine.prefix._tiers.host._host._chunks[0].array)
     assert dev._pool.pinned_bytes <= start
+    assert memory() is None  # Unpinned memory stays mapped while anything has a view of it.
 
 
 # No memory for spills

@@ -130,7 +130,7 @@ class PackedTier(HostBlocks):
         self._shelve()
 
     def close(self) -> None:
-        self._filling = None  # Shelves are views, which would keep the bodies pinned.
+        self._filling = None  # Shelves are views, which would keep the bodies' memory.
         self._sparse.clear()
         self._shelved.clear()
         super().close()
