@@ -46,7 +46,7 @@ def make_gauges(device: kv.Device) -> list[Gauge]:
         Gauge("resident memory, MiB", 32, _resident_mib),
         Gauge("Python objects", 10_000, sys.getallocatedblocks),
         Gauge("descriptors", 2, lambda: len(os.listdir("/proc/self/fd"))),
-        Gauge("threads", 2, _count_threads),
+        Gauge("threads", 4, _count_threads),
     ]
 
 
