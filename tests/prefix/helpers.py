@@ -11,7 +11,7 @@ import kvcuda as kv
 from kvcuda.offload._packing import body_bytes
 from kvcuda.testing import hold
 
-from .helpers import ROOT, run_python
+from ..helpers import ROOT, run_python
 
 N = 4  # Tokens a block.
 SPEC = kv.CacheSpec(num_layers=2, num_kv_heads=2, head_dim=8, block_size=N, dtype="float16")
@@ -219,6 +219,6 @@ def block_files(folder):
 
 def run_child(script, folder=None, **options):
     """Runs a script that has these helpers, a stream `s` of the host device, and `folder`."""
-    head = "from tests.prefix_helpers import *\ns = kv.Device('cpu').stream()\n"
+    head = "from tests.prefix.helpers import *\ns = kv.Device('cpu').stream()\n"
     script = f"{head}folder = {str(folder)!r}\n{textwrap.dedent(script)}"
     return run_python("-c", script, path=ROOT, **options)

@@ -17,7 +17,7 @@ from kvcuda.prefix import _cache, _reader, _tiers, _writer
 from kvcuda.prefix._disk import Disk
 from kvcuda.testing import hold
 
-from .prefix_helpers import (
+from .helpers import (
     PATIENCE,
     SPEC,
     Engine,

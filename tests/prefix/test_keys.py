@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.prefix._keys import Addition, Chain, encode
 
-from .helpers import LAYOUTS
-from .prefix_helpers import SPEC, Engine, N, prompt, run_child
+from ..helpers import LAYOUTS
+from .helpers import SPEC, Engine, N, prompt, run_child
 
-STORED = Path(__file__).parent / "data" / "prefix_v1"
+STORED = Path(__file__).parents[1] / "data" / "prefix_v1"
 FP8 = replace(SPEC, dtype="float8_e4m3fn", v_head_dim=SPEC.head_dim)
 TOKENS = [1, 2, 3, 4, 5, 6, 7, 2**31 - 1, 9]
 CONTEXT = {"salt": "tenant", "extras": {"adapter": ("a", -17), "gain": 0.5}, "extras_at": {5: b"i"}}

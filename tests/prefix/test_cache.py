@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .prefix_helpers import PATIENCE, SPEC, Engine, N, kv_of, numbered, prompt, stalled
+from .helpers import PATIENCE, SPEC, Engine, N, kv_of, numbered, prompt, stalled
 
 POLICIES = ["reuse", "lru"]
 

@@ -23,8 +23,8 @@ from kvcuda.offload._spills import Spills
 from kvcuda.prefix import _tiers
 from kvcuda.prefix._disk import INDEX_NAME, PACKED, RAW, Disk
 
-from .helpers import ROOT, canary
-from .prefix_helpers import (
+from ..helpers import ROOT, canary
+from .helpers import (
     BF16,
     PATIENCE,
     SPEC,

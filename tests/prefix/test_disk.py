@@ -28,7 +28,7 @@ from kvcuda.prefix import _disk_index
 from kvcuda.prefix._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk
 
 SIZE = 4096
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 SPAWN = multiprocessing.get_context("spawn")
 
 

@@ -19,8 +19,8 @@ import kvcuda as kv
 from kvcuda.prefix import _tiers
 from kvcuda.testing import hold
 
-from .helpers import LAYOUTS
-from .prefix_helpers import BF16, PATIENCE, Engine, N, block_files, prompt
+from ..helpers import LAYOUTS
+from .helpers import BF16, PATIENCE, Engine, N, block_files, prompt
 
 # Mostly whole blocks of two kinds, so that prompts meet often. In bfloat16, only one packs.
 TAILS = st.sampled_from([[], [0], [0], [0, 1], prompt("a")[:-1], prompt("B")])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from .prefix_helpers import run_child
+from .helpers import run_child
 
 SCRIPT = """
     import json, os, pathlib, time
