@@ -9,7 +9,7 @@ NIXL := nixl-cu13>=1.5.2,<1.6
 PYTHONS ?= python3.11 python3.12 python3.13
 CUDA_PYTHONS ?= 12.9.4 13.*
 DIST_TESTS ?= $(patsubst %,tests/test_%.py,process convert dlpack store table offload) \
-	tests/test_prefix_packed.py tests/test_parcel.py tests/slots/test_leases.py
+	tests/prefix/test_packed.py tests/test_parcel.py tests/slots/test_leases.py
 
 .PHONY: demo test lint ptx check-ptx dist check-dist clean
 .NOTPARALLEL:
