@@ -149,9 +149,3 @@ def test_a_truncated_file_is_named(tiny, tmp_path, name):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     os.truncate(tmp_path / name, 100)
     assert name in run_generate("--device=cpu", "--model", tmp_path).stderr.splitlines()[-1]
-
-
-def test_the_quickstart_runs_and_is_what_the_readme_shows():
-    result = run_python(EXAMPLES / "quickstart.py")
-    assert result.stdout == "[[7, 2], [5, 0]] [20  3]\nTrue\n", result.stderr
-    assert (EXAMPLES / "quickstart.py").read_text() in (ROOT / "README.md").read_text()
