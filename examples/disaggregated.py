@@ -24,6 +24,7 @@ from llama import Array, Llama, attend
 import kvcuda as kv
 
 MAX_RANKS = 16
+STAGING_BYTES = 64 << 20  # Less than the default, since all the ranks share one GPU.
 
 
 class Rank:
@@ -39,7 +40,13 @@ class Rank:
         self.cache = kv.PagedCache(spec, len(self.blocks), device=device, layout=layout)
         self.stream = device.stream()
         self.endpoint = kv.Endpoint(
-            self.cache, name, model="example", shard=shard, transport="nixl", secret=args.secret
+            self.cache,
+            name,
+            model="example",
+            shard=shard,
+            transport="nixl",
+            secret=args.secret,
+            staging_bytes=STAGING_BYTES,
         )
 
     def address(self) -> str:

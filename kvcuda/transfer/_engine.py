@@ -165,6 +165,7 @@ class Engine:
                     self._end(job)
                 if job.is_busy:
                     self._wake(job)
+            moved |= self.home.staging.wake_waiting()
             self.connections.sweep()
             if (now := time.monotonic()) >= self._next_deadline:
                 self._expire(now)

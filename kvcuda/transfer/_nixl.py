@@ -25,6 +25,8 @@ PACKAGES = "nixl_cu13", "nixl_cu12"
 TCP_SETTINGS = "TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k"
 LOOPBACK_SETTINGS = f"{TCP_SETTINGS},NET_DEVICES=lo"
 
+Memory = Literal["device", "pinned"]
+
 log = logging.getLogger("kvcuda.transfer")
 
 
@@ -65,6 +67,12 @@ def _adopt_thread(ordinal: int) -> None:
     )
 
 
+def _memories_to_try(device: Device, memory: str) -> list[Memory]:
+    if memory == "auto" and device.ordinal is not None:
+        return ["device", "pinned"]
+    return ["device" if memory == "device" else "pinned"]
+
+
 class _Target(NamedTuple):
     agent: str
     segment: Any
@@ -76,29 +84,28 @@ class NixlWire:
     """It takes over the CUDA context of the thread that makes it, which must be its only user."""
 
     def __init__(self, device: Device, nbytes: int, memory: str, loopback: bool) -> None:
-        self._nixl = nixl = bindings()
+        self._nixl = bindings()
         self._targets: dict[str, _Target] = {}
         self._writes: set[_Write] = set()
         if device.ordinal is not None:
             _adopt_thread(device.ordinal)
-        config = nixl.nixlAgentConfig()
+        settings = LOOPBACK_SETTINGS if loopback else TCP_SETTINGS
+        *preferred, last = _memories_to_try(device, memory)
+        for kind in preferred:
+            try:
+                self._start(settings, device, nbytes, kind)
+                return
+            except RuntimeError as error:
+                log.info("staging in %s memory, since %s", last, error)
+        self._start(settings, device, nbytes, last)
+
+    def _start(self, settings: str, device: Device, nbytes: int, memory: Memory) -> None:
+        """With a new agent: after a failed registration, peers cannot load an agent's metadata."""
+        config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
         with _trying_to("start UCX, and has said why on stderr"):
-            self._agent = nixl.nixlAgent(f"kvcuda-{uuid.uuid4().hex}", config)
-            settings = LOOPBACK_SETTINGS if loopback else TCP_SETTINGS
+            self._agent = self._nixl.nixlAgent(f"kvcuda-{uuid.uuid4().hex}", config)
             self._agent.createBackend("UCX", {"engine_config": settings})
-        if memory == "pinned" or (memory == "auto" and device.ordinal is None):
-            self._register(device, nbytes, "pinned")
-            return
-        try:
-            self._register(device, nbytes, "device")
-        except RuntimeError as error:
-            if memory == "device":
-                raise
-            log.info("staging in pinned memory, since %s", error)
-            self._register(device, nbytes, "pinned")
-
-    def _register(self, device: Device, nbytes: int, memory: Literal["device", "pinned"]) -> None:
         self.staging = empty(nbytes, "uint8", device=device, memory=memory)
         self._segment = self._segment_of(memory)
         self._ordinal = (memory == "device" and device.ordinal) or 0

@@ -113,7 +113,7 @@ class ReceivingLeg(Leg):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._asked) or self.is_moving
+        return self.is_moving
 
     @property
     def is_moving(self) -> bool:
@@ -133,6 +133,7 @@ class ReceivingLeg(Leg):
                 self.peer.post(Verdict(self._serial, self.job.request.key, ""))
         while self._asked and self.job.layers_ready:
             if (slot := staging.take(self.peer, sending=False)) is None:
+                staging.wait(self.peer, self.job.wake)
                 break
             self._note_start()
             self.grants.append(slot)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
 from ..core._ndarray import ndarray
 
@@ -19,19 +20,36 @@ class Staging:
         self._free = list(range(NUM_SLOTS))
         self._held: dict[tuple[Hashable, bool], int] = {}
         self._holders: dict[int, tuple[Hashable, bool]] = {}
+        self._waiting: dict[Hashable, OrderedDict[Callable[[], None], None]] = {}
 
     @property
     def bytes_in_use(self) -> int:
         return len(self._holders) * self.slot_bytes
 
-    def take(self, peer: Hashable, *, sending: bool) -> int | None:
-        held = self._held.get(holder := (peer, sending), 0)
+    def _has_room(self, peer: Hashable, sending: bool) -> bool:
+        held = self._held.get((peer, sending), 0)
         kept = FIRST_ONLY if held else 0 if sending else SENDING_ONLY
-        if held >= WINDOW or len(self._free) <= kept:
+        return held < WINDOW and len(self._free) > kept
+
+    def take(self, peer: Hashable, *, sending: bool) -> int | None:
+        if not self._has_room(peer, sending):
             return None
-        slot = self._free.pop()
-        self._held[holder], self._holders[slot] = held + 1, holder
+        slot, holder = self._free.pop(), (peer, sending)
+        self._held[holder], self._holders[slot] = self._held.get(holder, 0) + 1, holder
         return slot
+
+    def wait(self, peer: Hashable, wake: Callable[[], None]) -> None:
+        """Join the line of receives from a peer. There may be thousands, too many to poll."""
+        self._waiting.setdefault(peer, OrderedDict())[wake] = None
+
+    def wake_waiting(self) -> bool:
+        """Wake the first in each line that has room, and return whether there was one."""
+        peers = [peer for peer in self._waiting if self._has_room(peer, sending=False)]
+        for peer in peers:
+            self._waiting[peer].popitem(last=False)[0]()
+            if not self._waiting[peer]:
+                del self._waiting[peer]
+        return bool(peers)
 
     def give_back(self, slot: int) -> None:
         holder = self._holders.pop(slot)
@@ -43,3 +61,4 @@ class Staging:
     def close(self) -> None:
         self.slots.clear()
         self._holders.clear()
+        self._waiting.clear()

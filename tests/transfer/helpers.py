@@ -232,7 +232,12 @@ class Rank:
         engine = self.endpoint._engine
         connections, wire = engine.connections, engine.home.wire
         kept = engine._jobs, engine._active, engine._claims, wire._writes, wire._targets
-        return sum(map(len, [*kept, connections.leaving, connections._by_route]))
+        return sum(
+            map(
+                len,
+                [*kept, connections.leaving, connections._by_route, engine.home.staging._waiting],
+            )
+        )
 
 
 def _serve(pipe, env):

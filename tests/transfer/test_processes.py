@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from kvcuda.transfer import _nixl
+
 from ..helpers import run_script
 from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, TCP, eventually, staging_for
 
@@ -256,8 +258,17 @@ def test_connecting_waits_for_a_listener(remote, rank):
         assert name.result() == "d"
 
 
-def sockets_of(pid):
-    return {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+def open_files(pid):
+    """The target and flags of each descriptor."""
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+            flags = Path(f"/proc/{pid}/fdinfo/{path.name}").read_text().split()[3]
+            yield os.readlink(path), int(flags, 8)
+
+
+def count_own_files(pid):
+    """UCX may keep a dead peer's socket. Unlike Python's and ZeroMQ's, those lack this flag."""
+    return sum(bool(flags & os.O_CLOEXEC) for _, flags in open_files(pid))
 
 
 @on_host
@@ -266,7 +277,7 @@ def test_by_default_it_listens_on_loopback_alone_and_rests(remote):
     p.connect(d.get("address"))
     assert_works(p, d)
     pid = d.process.pid
-    ours = sockets_of(pid)
+    ours = dict(open_files(pid))
     rows = [
         line.split()
         for table in Path(f"/proc/{pid}/net").glob("tcp*")
@@ -296,6 +307,16 @@ def test_staging_is_pinned_where_nixl_cannot_register_the_device(dev, remote):
     assert_works(p, d)
 
 
+@on_host
+def test_the_fallback_to_pinned_staging_without_a_gpu(rank, monkeypatch):
+    """NIXL refuses the host device's memory as a GPU's."""
+    monkeypatch.setattr(_nixl, "_memories_to_try", lambda *_: ["device", "pinned"])
+    p, d = (rank(name, transport="nixl") for name in "pd")
+    assert d.get("staging") == "pinned"
+    p.connect(d.get("address"))
+    assert_works(p, d)
+
+
 def test_nixl_leaves_torch_and_logging_alone():
     script = f"""
         import logging, sys, kvcuda as kv
@@ -320,7 +341,7 @@ def test_200_sessions_with_peers_killed_at_random(remote):
         return remote(name, env=env, num_blocks=64, staging_bytes=staging_for(0.5))
 
     survivor, peers, outcomes = start("survivor"), {}, []
-    files = len(sockets_of(survivor.process.pid))
+    files = count_own_files(survivor.process.pid)
     for first in range(0, 200, 20):
         for name in set(names) - set(peers):
             peers[name] = start(name)
@@ -357,5 +378,5 @@ def test_200_sessions_with_peers_killed_at_random(remote):
         each.kill()
     survivor.settle()
     eventually(lambda: survivor.leftovers() == 0)
-    eventually(lambda: len(sockets_of(survivor.process.pid)) <= files + 2)
+    eventually(lambda: count_own_files(survivor.process.pid) <= files)
     assert survivor.exit_status() == 0

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gc
+import itertools
 import math
 import threading
 import time
@@ -15,6 +16,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 from kvcuda.transfer import _engine
+from kvcuda.transfer._job import Job
 
 from ..helpers import bits, run_script
 from .helpers import MODEL, OK, PATIENCE, SECRET, SLOTS, Rank, eventually, staging_for
@@ -56,6 +58,24 @@ def test_many_threads_share_a_connection_and_the_least_staging(rank):
     assert {each.finish(request) for each in (a, b) for request in range(80)} == {OK}
     assert a.wrong_blocks() == b.wrong_blocks() == []
     assert a.get("staging_in_use") == b.get("staging_in_use") == 0
+
+
+def test_sessions_that_wait_for_staging_cost_nothing(pair, monkeypatch):
+    (p, d), count, steps = pair, 1000, itertools.count()
+    step = Job.step
+
+    def counted(job):
+        moved = step(job)
+        if job.request.direction == "recv" and not (moved or job.is_moving):
+            next(steps)
+        return moved
+
+    monkeypatch.setattr(Job, "step", counted)
+    sessions = [p.endpoint.send([0], "d", request_id=i) for i in range(count)]
+    sessions += [d.endpoint.recv([i % 24], "p", request_id=i) for i in range(count)]
+    for session in sessions:
+        session.wait(PATIENCE)
+    assert next(steps) < 10 * count
 
 
 def test_a_send_starts_after_its_stream(pair, s):
