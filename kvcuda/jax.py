@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, deque
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -23,11 +25,14 @@ __all__ = ["check", "store"]
 
 _DLPACK_CPU = 1
 _CONVERTED = "float32", "float16", "bfloat16"
+_MAX_WRAPPED = 1024
 
-# A PagedCache for each place where XLA has had a layer, since wrapping allocates and waits. One
-# does not own that memory, and is used only while XLA lends it again. None is ever dropped: a graph
-# that XLA captured may still write to its fault flags.
-_wrapped: dict[tuple[Any, ...], PagedCache] = {}
+# A PagedCache for each place where XLA has lately had a layer and its scales, since wrapping
+# allocates and waits. One does not own that memory, and is used only while XLA lends it again.
+_wrapped: OrderedDict[tuple[Any, ...], PagedCache] = OrderedDict()
+# These are never dropped: a graph that XLA captured may still write to their fault flags.
+_captured: dict[tuple[Any, ...], PagedCache] = {}
+_faults: deque[Exception] = deque(maxlen=_MAX_WRAPPED)  # Of those dropped, until `check`.
 
 
 def store(
@@ -54,6 +59,12 @@ def store(
     spec, num_blocks = _describe(keys, values, layout)
     if null_block is not None:
         null_block = read_int(null_block, "null_block", 0, num_blocks - 1)
+    inputs = {"k": k, "v": v, "slots": slots, "k_scale": k_scale, "v_scale": v_scale}
+    for name, given in inputs.items():
+        if isinstance(given, ndarray):  # A jit would keep the first step's values as a constant.
+            raise TypeError(
+                f"{name} is a kvcuda array; give jnp.from_dlpack({name}) to the jit instead"
+            )
     k, v, slots = jnp.asarray(k), jnp.asarray(v), _read_slots(slots)
     _check_rows(spec, k, v, len(slots))
     scales = _read_scale(spec, k_scale, "k_scale") + _read_scale(spec, v_scale, "v_scale")
@@ -72,8 +83,10 @@ def check(results: Any) -> None:
     the process, and raises one layer's fault a call.
     """
     jax.block_until_ready(results)  # type: ignore[no-untyped-call]
-    for layer in list(_wrapped.values()):
+    for layer in [*_wrapped.values(), *_captured.values()]:
         layer.check()
+    if _faults:
+        raise _faults.popleft()
 
 
 def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpec, int]:
@@ -90,8 +103,10 @@ def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpe
 
 
 def _read_slots(slots: Any) -> jax.Array:
-    if isinstance(slots, ndarray):  # A jit would keep the first step's slots as a constant.
-        raise TypeError("slots is a kvcuda array; give jnp.from_dlpack(slots) to the jit instead")
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(slots)):
+        known = np.asarray(slots)  # JAX would cut them to 32 bits, which can leave a good slot.
+        if (wide := known[(known > MAX_INDEX) | (known < -MAX_INDEX)]).size:
+            raise ValueError(f"slots has {wide[0]}, but a slot is from -1 to {MAX_INDEX}")
     array = jnp.asarray(slots)
     if array.ndim != 1:
         raise ValueError(f"slots has shape {array.shape}, but must have one dimension")
@@ -158,7 +173,7 @@ def _launch(
     held = [asarray(buffer.__dlpack__(), stream=stream) for buffer in (*layer, *scales)]
     keys, values, *scales = held
     place = layout, null_block, keys.device, keys.dtype, *[(a.ptr, a.shape) for a in held]
-    if place not in _wrapped:
+    if (wrapped := _captured.get(place, _wrapped.get(place))) is None:
         k_scale, v_scale = scales or (1, 1)
         wrapped = PagedCache.wrap(
             [keys],
@@ -169,10 +184,38 @@ def _launch(
             v_scale=v_scale,
             stream=stream,
         )
-        _wrapped.setdefault(place, wrapped)
-    _wrapped[place].store(0, k.__dlpack__(), v.__dlpack__(), slots.__dlpack__(), stream=stream)
+        wrapped = _wrapped.setdefault(place, wrapped)
+    if _is_capturing(keys.device, stream):
+        wrapped = _captured.setdefault(place, wrapped)
+        _wrapped.pop(place, None)
+    else:
+        _drop_oldest(keeping=place)
+    wrapped.store(0, k.__dlpack__(), v.__dlpack__(), slots.__dlpack__(), stream=stream)
     if on_host:
         stream.synchronize()  # XLA has no stream there, and takes its buffers back at once.
+
+
+def _is_capturing(device: Device, stream: Any) -> bool:
+    try:
+        device._timeline.resolve(stream)._refuse_capture("dropping a wrapper")
+    except RuntimeError:
+        return True
+    return False
+
+
+def _drop_oldest(keeping: tuple[Any, ...]) -> None:
+    """XLA may put a layer that is not donated, and any scale, somewhere new at every step."""
+    with suppress(KeyError):
+        _wrapped.move_to_end(keeping)
+    while len(_wrapped) > _MAX_WRAPPED:
+        _, oldest = _wrapped.popitem(last=False)
+        for _kind in "slot", "scale":  # A check raises one kind of fault.
+            try:
+                oldest.check()
+            except (IndexError, ValueError) as fault:
+                _faults.append(fault.with_traceback(None))
+            else:
+                break
 
 
 @cache

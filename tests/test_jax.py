@@ -188,6 +188,40 @@ def test_a_bad_slot_is_skipped_and_reported_once(backend, bad):
     assert_layers([layer], model)
 
 
+def test_layers_at_ever_new_addresses_take_bounded_memory_and_keep_their_faults(
+    backend, monkeypatch
+):
+    monkeypatch.setattr(kvjax, "_MAX_WRAPPED", 3)
+    [layer], _ = layer_pair(kv.CacheSpec(1, 2, 64, 16, "float8_e5m2"))
+    results = [kvjax.store(*layer, *normal_rows(2), [64, 1], v_scale=jnp.zeros(()))]
+    results += [kvjax.store(*layer, *normal_rows(1), [slot]) for slot in range(10)]
+    jax.block_until_ready(results)
+    assert len(kvjax._wrapped) <= 3
+    with pytest.raises(IndexError, match="slot 64"):
+        kvjax.check(results)
+    with pytest.raises(ValueError, match="a scale on the device"):
+        kvjax.check(results)
+    kvjax.check(results)
+
+
+def test_a_wrapper_that_a_graph_uses_is_never_dropped(host, monkeypatch):
+    monkeypatch.setattr(kvjax, "_MAX_WRAPPED", 0)
+    monkeypatch.setattr(kvjax, "_captured", {})
+    stream = host.stream()
+    with host.capture(stream):
+        assert kvjax._is_capturing(host, stream)
+    assert not kvjax._is_capturing(host, stream)
+    with jax.default_device(jax_device(host)):
+        [layer], _ = layer_pair()
+        with monkeypatch.context() as patch:
+            patch.setattr(kvjax, "_is_capturing", lambda *_: True)
+            first = jax.block_until_ready(kvjax.store(*layer, *rows(1, SPEC), [64]))
+        second = jax.block_until_ready(kvjax.store(*layer, *rows(1, SPEC), [1]))
+    assert (len(kvjax._captured), len(kvjax._wrapped), len(kvjax._faults)) == (1, 0, 0)
+    with pytest.raises(IndexError, match="slot 64"):
+        kvjax.check([first, second])
+
+
 def shaped(*shape, dtype="bfloat16"):
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -211,6 +245,10 @@ FP8_LAYER = dict.fromkeys(["keys", "values"], shaped(4, 16, 2, 64, dtype="float8
         ({"slots": [[1, 2]]}, ValueError, "slots has shape"),
         ({"slots": [1.0, 2.0]}, TypeError, "slots is float32"),
         ({"slots": kv.asarray([1, 2], device="cpu")}, TypeError, "slots is a kvcuda array"),
+        ({"k": kv.zeros((2, 2, 64), "bfloat16", device="cpu")}, TypeError, "k is a kvcuda array"),
+        ({**FP8_LAYER, "v_scale": kv.asarray([1.0, 2.0], device="cpu")}, TypeError, "a kvcuda"),
+        ({"slots": np.array([1, 2**32 + 5])}, ValueError, "slots has 4294967301"),
+        ({"slots": [1, -(2**70)]}, ValueError, "but a slot is from -1"),
         ({"k_scale": 2}, ValueError, "only fp8 has scales"),
         ({**FP8_LAYER, "v_scale": 0}, ValueError, "v_scale is 0"),
         ({**FP8_LAYER, "k_scale": [1, 2, 3]}, ValueError, r"k_scale has shape \(3,\)"),
