@@ -213,6 +213,13 @@ def test_an_unclear_mark_is_asked_for(report, refusal, row):
     assert report(text, "--decimal", ".")["slowest"][0]["delay_ms"] == 1234
 
 
+@pytest.mark.parametrize("row", ["a;3982;13273;316;host;524288", "a;3.982;13.273;1.463;h;2427300"])
+def test_figures_whose_points_were_taken_for_thousands_are_refused(refusal, row):
+    """The first is how LibreOffice, set to German, saves 3.982,13.273,0.316."""
+    text = HEADER.replace(",", ";").strip() + f";Peer;Bytes\n{row}"
+    assert "each is 1,000 times too large" in refusal(text, "--decimal", ",")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -287,7 +294,7 @@ def test_the_slowest_are_those_of_a_full_sort(report):
     assert report(text, "--slowest", 0)["slowest"] == []
 
 
-@pytest.mark.parametrize("name", ["", "1.23457E+18"])
+@pytest.mark.parametrize("name", ["", "1.23457E+18", "1.2345678901234568e+18"])
 def test_requests_with_no_id_or_a_rounded_one_stay_apart(report, name):
     assert len(report(HEADER + f"{name},1,2,3\n" * 3)["slowest"]) == 3
 

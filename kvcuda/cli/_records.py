@@ -16,6 +16,7 @@ from ._numbers import find_decimal_mark, read_number
 MAX_BYTES = 2**28
 MAX_TITLE_LINES = 100
 MAX_LINE = 2**17
+LEAST_TELLING_BYTES = 1024  # Fewer could fit any small figures by chance.
 DELIMITERS = ",;\t|"
 STATUSES = "ok", "failed", "cancelled", "timed out", "pending"
 
@@ -121,7 +122,21 @@ def parse_row(cells: dict[str, str], mark: str) -> Row:
     if status != "ok":
         return Row(request_id, peer, status)
     figures = (read_figure(cells, name, mark) for name in (*FIGURES, "Bytes", "LinkBytes"))
-    return Row(request_id, peer, status, *figures)
+    row = Row(request_id, peer, status, *figures)
+    if has_lost_its_points(row):
+        raise ValueError(
+            f"Duration is {cells['Duration']} and Bandwidth {cells['Bandwidth']}, but for "
+            f"{row.nbytes:,.0f} bytes each is 1,000 times too large; a spreadsheet that expects "
+            "decimal commas drops the points, so use the original file"
+        )
+    return row
+
+
+def has_lost_its_points(row: Row) -> bool:
+    """Whether the figures fit the bytes as thousandths, which is what kvcuda rounds them to."""
+    duration, bandwidth = row.duration_ms, row.bandwidth_gbps
+    least, most = ((duration + error) * (bandwidth + error) / 8 for error in (-0.5, 0.5))
+    return min(duration, bandwidth) >= 1 and max(least, LEAST_TELLING_BYTES) <= row.nbytes <= most
 
 
 def read_figure(cells: dict[str, str], name: str, mark: str) -> float:

@@ -17,7 +17,7 @@ MAX_GROUPS = 2**16
 DELAY_PERCENTILES = 50, 90, 99
 BANDWIDTH_PERCENTILES = 50, 10, 1  # The slow tail is the low one.
 
-_ROUNDED_ID = re.compile(r"\d(?:[.,]\d+)?E\+\d+")  # What a spreadsheet leaves of a long id.
+_ROUNDED_ID = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")  # What a spreadsheet leaves of a long id.
 
 
 class Group:
