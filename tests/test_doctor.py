@@ -169,9 +169,11 @@ def test_the_drivers_release(linux, module):
     assert _machine.driver_release() == "580.65.06"
 
 
-def test_a_real_nixl_is_found():
+def test_a_real_nixl_is_found_whatever_else_prints(tmp_path, monkeypatch):
     if not (find_spec("nixl_cu13") and find_spec("zmq")):
         pytest.skip("needs NIXL and pyzmq")
+    (tmp_path / "sitecustomize.py").write_text("import atexit; atexit.register(print, 'UCX WARN')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     found = _nixl.check_nixl()
     assert found.status == "ok", found
     assert found.facts["package"] == "nixl_cu13"
@@ -182,6 +184,7 @@ def test_a_real_nixl_is_found():
     [
         ("import torch", 30, "import of torch halted"),
         ("import os; os._exit(7)", 30, "status 7"),
+        ("import os; os._exit(0)", 30, "status 0"),
         ("import time; time.sleep(60)", 0.5, "did not start in 0.5 s"),
     ],
 )

@@ -1,6 +1,7 @@
 """Whether NIXL works. It is tried in a process of its own, since its plugins can hang or abort."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -24,10 +25,11 @@ def check_nixl() -> Finding:
     except subprocess.TimeoutExpired:
         remedy = "Narrow UCX_TLS and UCX_NET_DEVICES to the transports and cards that work."
         return observed("nixl", f"did not start in {TIMEOUT_SECONDS} s", remedy)
-    if child.returncode:
+    answer = re.search(r'\{"package": .*?\}', child.stdout)  # Plugins print there too.
+    if child.returncode or not answer:
         cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
         return observed("nixl", f"unusable: {cause}", f"For transfer sessions, {INSTALL}.")
-    facts = json.loads(child.stdout.splitlines()[-1])
+    facts = json.loads(answer[0])
     detail = "{package} {version}, pyzmq {pyzmq}; UCX starts on loopback".format(**facts)
     return observed("nixl", detail, **facts)
 
