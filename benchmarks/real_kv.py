@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
@@ -19,9 +18,10 @@ import kvcuda as kv
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
-from llama import Array, Attention, Llama, attend, reading
+from llama import Array, Attention, Llama, attend, find_model, reading
 
 BLOCK_SIZE = 16
+MAX_CHARACTERS = 1 << 21  # Ample for any context. The rest of a corpus is never tokenized.
 SCORED_TOKENS = 512  # The loss is that of the last ones, since logits are large.
 
 Bits = NDArray[np.uint16]  # Of bfloat16, as [layers, K or V, tokens, heads, head size].
@@ -31,10 +31,11 @@ class GPT2:
     """Another family than Llama's: learned positions, LayerNorm, biases, and no shared heads."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.num_layers, self.num_kv_heads = int(config["n_layer"]), int(config["n_head"])
-        self.head_dim = int(config["n_embd"]) // self.num_kv_heads
-        self.max_tokens = int(config["n_positions"])
-        self._epsilon = float(config["layer_norm_epsilon"])
+        with reading(folder / "config.json"):
+            self.num_layers, self.num_kv_heads = int(config["n_layer"]), int(config["n_head"])
+            self.head_dim = int(config["n_embd"]) // self.num_kv_heads
+            self.max_tokens = int(config["n_positions"])
+            self._epsilon = float(config["layer_norm_epsilon"])
         with reading(folder / "tokenizer.json") as path:
             self.tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
         with reading(folder / "model.safetensors") as path:
@@ -65,18 +66,23 @@ class GPT2:
         return np.asarray(x * self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"])
 
 
-def find_model(source: str) -> Path:
-    """A folder. That of a model from the hub has its revision for a name."""
-    if (folder := Path(source).expanduser()).is_dir():
-        return folder
-    patterns = ["config.json", "tokenizer.json", "model*.safetensors"]
-    return Path(snapshot_download(source, allow_patterns=patterns))
+def load_model(source: str) -> tuple[Path, Llama | GPT2]:
+    try:
+        folder = find_model(source)
+        with reading(folder / "config.json") as path:
+            config = json.loads(path.read_bytes())
+            is_gpt2 = config["model_type"] == "gpt2"
+        return folder, GPT2(folder, config) if is_gpt2 else Llama(str(folder))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the model {source}: {error}") from error
 
 
-def load_model(folder: Path) -> Llama | GPT2:
-    with reading(folder / "config.json") as path:
-        config = json.loads(path.read_bytes())
-    return GPT2(folder, config) if config.get("model_type") == "gpt2" else Llama(str(folder))
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
 
 
 def encode(model: Llama | GPT2, text: str, count: int) -> Array:
@@ -142,12 +148,14 @@ def main() -> None:
     if args.tokens <= 0 or args.tokens % BLOCK_SIZE:
         parser.error(f"--tokens is {args.tokens}, but must be a positive multiple of {BLOCK_SIZE}")
     try:
-        text = args.text.read_text("utf-8-sig")
-        folder = find_model(args.model)
-        model = load_model(folder)
+        text = read_text(args.text)
+        folder, model = load_model(args.model)
         bits, loss = run_model(model, encode(model, text, args.tokens))
         if args.out:
-            np.save(args.out, bits)
+            with args.out.open("wb") as file:  # Given a name, NumPy would add .npy to it.
+                np.save(file, bits)
+    except KeyError as name:
+        sys.exit(f"error: the model {args.model} has no weight {name}")
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"model: {folder}\ntokens: {args.tokens}\nloss: {loss:.3f}", flush=True)

@@ -33,15 +33,20 @@ def reading(path: Path) -> Iterator[Path]:
         raise ValueError(f"{path.name}: {cause}") from error
 
 
+def find_model(source: str) -> Path:
+    """A folder. That of a model from the hub has its revision for a name."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    if source.startswith((".", "/", "~")):
+        raise FileNotFoundError("there is no such folder")
+    patterns = ["config.json", "tokenizer.json", "model*.safetensors"]
+    return Path(snapshot_download(source, allow_patterns=patterns))
+
+
 class Llama:
     def __init__(self, source: str) -> None:
         """`source` is a folder, or a model's name on the Hugging Face hub."""
-        folder = Path(source).expanduser()
-        if not folder.is_dir():
-            if source.startswith((".", "/", "~")):
-                raise FileNotFoundError("there is no such folder")
-            patterns = ["config.json", "tokenizer.json", "model*.safetensors"]
-            folder = Path(snapshot_download(source, allow_patterns=patterns))
+        folder = find_model(source)
         with reading(folder / "config.json") as path:
             self._read_config(json.loads(path.read_bytes()))
         with reading(folder / "tokenizer.json") as path:
