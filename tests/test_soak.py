@@ -89,6 +89,13 @@ def test_a_hang_fails_with_stacks_even_if_it_holds_the_gil():
     assert "stuck_for_good" in result.stderr
 
 
+def test_a_wrong_byte_is_told_even_if_no_report_follows():
+    plant = f"{FORGET_A_WAIT}; kv.HostCache.close = lambda self: os._exit(3)"
+    result = soak("--seconds", 60, "--only", "offload", plant=plant)
+    assert (result.returncode, result.stdout) == (3, "")
+    assert "WrongBytesError: retrieved blocks" in result.stderr
+
+
 def test_each_leak_fails(device):
     plant = """
         synchronize, kept = kv.Device.synchronize, []

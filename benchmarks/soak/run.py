@@ -99,17 +99,22 @@ class Soak:
     def _say(self, progress: str) -> None:
         print(f"{time.monotonic() - self._start:5.0f} s  {progress}", file=sys.stderr)
 
+    def _fail(self, failure: str) -> None:
+        """It is told at once, since a hang or an error that follows from it leaves no report."""
+        self._failures.append(failure)
+        self._say(f"FAILED {failure}")
+
     def _watch(self, seconds: float) -> None:
         """This watchdog needs no GIL. It prints every thread's stack, and exits with 1."""
         faulthandler.dump_traceback_later(seconds + self._patience, exit=True)
 
     def _hear_background_errors(self) -> None:
         def fail(where: object, error: BaseException | None) -> None:
-            self._failures.append(f"{where}: {''.join(traceback.format_exception(error))}")
+            self._fail(f"{where}: {''.join(traceback.format_exception(error))}")
 
         threading.excepthook = lambda args: fail(args.thread and args.thread.name, args.exc_value)
         sys.unraisablehook = lambda args: fail("a destructor", args.exc_value)
-        warnings.showwarning = lambda message, *_, **__: self._failures.append(repr(message))
+        warnings.showwarning = lambda message, *_, **__: self._fail(repr(message))
         warnings.filterwarnings("ignore", ".*temporary buffer", RuntimeWarning)
 
     def _play(self, steps: int, until: float) -> None:
