@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import struct
 from collections.abc import Mapping
+from dataclasses import astuple, is_dataclass
 from hashlib import sha256
 from numbers import Integral
 from typing import TYPE_CHECKING, Self
@@ -54,6 +55,8 @@ def encode(value: object, name: str, nesting: int = 0) -> bytes:
 def format_digest(cache: PagedCache, shard: object) -> bytes:
     """Covers all that decides what a block's bytes mean. The layout does not."""
     spec, scales = cache.spec, []
+    if is_dataclass(shard) and not isinstance(shard, type):  # Such as an Endpoint's Shard.
+        shard = astuple(shard)
     for name, scale in cache._fixed_scales.items():
         if scale is None:
             raise ValueError(

@@ -169,12 +169,19 @@ def found_in(folder, s, spec=FP8, model="tiny@1", shard=(0, 2), **scales):
         return prefix.stats.disk_tokens
 
 
+def test_a_shard_stands_for_its_fields(s, tmp_path):
+    assert not found_in(tmp_path, s, shard=kv.Shard(8, tp_rank=1, tp_size=2, first_layer=3))
+    assert found_in(tmp_path, s, shard=(8, 1, 2, 3))
+
+
 def test_a_folder_reopened_for_anything_else_is_a_miss(s, tmp_path):
     changes = [
         {},
         {"model": "tiny@2"},
         {"shard": (1, 2)},
         {"shard": None},
+        {"shard": kv.Shard(4, tp_rank=0, tp_size=2)},
+        {"shard": kv.Shard(4, tp_rank=1, tp_size=2)},
         {"spec": replace(FP8, dtype="float8_e5m2")},
         {"spec": replace(FP8, num_kv_heads=4, head_dim=4, v_head_dim=4)},  # The same bytes a block.
         {"spec": replace(FP8, num_kv_heads=4, num_layers=1)},
