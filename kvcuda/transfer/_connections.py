@@ -84,7 +84,8 @@ class Connections:
         except ProtocolError as error:
             if not (peer and peer.dropped):
                 log.warning("%r refuses a peer: %s", self._home.hello.name, error)
-                self._channel.post(route, encode(Refusal(as_reason(error))))
+                if not peer:
+                    self._channel.post(route, encode(Refusal(as_reason(error))))
                 self._end(route, str(error))
 
     def _deliver(self, peer: Peer, message: Message) -> None:
@@ -108,9 +109,7 @@ class Connections:
             peer = known
             peer.routes.append(route)
         elif known:
-            cause = f"another endpoint named {hello.name!r} has connected"
-            known.post(Refusal(cause))
-            self._drop(known, cause)
+            self._drop(known, f"another endpoint named {hello.name!r} has connected")
         self.peers[peer.name] = self._by_route[route] = peer
         self.lost.pop(peer.name, None)
         log.info("%r is connected to %r", self._home.hello.name, peer.name)
@@ -130,6 +129,8 @@ class Connections:
             return
         log.info("%r has lost %r: %s", self._home.hello.name, peer.name, cause)
         peer.dropped = True
+        for route in peer.routes:  # It may know of only one, if it has lost the other.
+            self._channel.post(route, encode(Refusal(as_reason(cause))))
         self.leaving.append(self.peers.pop(peer.name))
         remember(self.lost, peer.name, f"lost {peer.name!r}: {cause}")
         self._on_change()

@@ -160,15 +160,15 @@ class ZmqChannel:
             self._bell.read(8)
         if self._listener in ready:
             arrivals += self._read(self._listener)
-        else:  # What a caller sent before it left has all been read.
-            arrivals += [(route, Closed("the connection closed")) for route in self._unreachable]
-            self._callers -= self._unreachable
-            self._unreachable.clear()
         for dialled, monitor in list(self._monitors.items()) if ready else ():
             if dialled in ready:
                 arrivals += self._read(dialled)
             elif monitor in ready:
                 arrivals += self._notice(dialled, monitor)
+        if self._listener not in ready:  # What a caller sent, on either route, has been read.
+            arrivals += [(route, Closed("the connection closed")) for route in self._unreachable]
+            self._callers -= self._unreachable
+            self._unreachable.clear()
         return arrivals
 
     def _read(self, source: Socket) -> list[Arrival]:
