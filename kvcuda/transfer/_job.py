@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections import deque
@@ -112,14 +113,26 @@ class Job:
     def abandon(self, reason: str) -> None:
         """The endpoint has failed, so not even what was queued can be trusted."""
         self.status, self.reason, self._trusted = "failed", reason, False
+        for leg in self.legs:
+            for parcel, _ in leg.queued:  # If the device still works, it is using the blocks.
+                with contextlib.suppress(Exception):
+                    parcel.event.synchronize()
 
     def time_out(self) -> None:
         late = [leg for leg in self.legs if not leg.is_certain]
+        after = f"after {self.request.timeout:g} s"
         if absent := [leg.name for leg in late if leg.name not in self._peers]:
-            cause = f"not connected to {', '.join(map(repr, absent))}"
-        else:
-            cause = f"not finished with {', '.join(repr(leg.name) for leg in late)}"
-        self.fail(f"{cause} after {self.request.timeout:g} s", "timed out")
+            self.fail(f"not connected to {', '.join(map(repr, absent))} {after}", "timed out")
+        elif late:
+            names, holdup = ", ".join(repr(leg.name) for leg in late), self._holdup(late)
+            self.fail(f"not finished with {names} {after}{holdup and ': '}{holdup}", "timed out")
+
+    def _holdup(self, late: list[Leg]) -> str:
+        if self.gates:
+            return "its stream is still busy"
+        if self.layers_ready < (num_layers := self.home.cache.spec.num_layers):
+            return f"{self.layers_ready} of {num_layers} layers were published"
+        return next((f"{leg.name!r} {leg.holdup}" for leg in late if leg.holdup), "")
 
     def step(self) -> bool:
         """Returns whether anything happened."""

@@ -73,6 +73,11 @@ class Leg(ABC):
 
     @property
     @abstractmethod
+    def holdup(self) -> str:
+        """What keeps it from moving parcels, if this end can tell."""
+
+    @property
+    @abstractmethod
     def is_busy(self) -> bool:
         """Whether it waits for something that no message will announce."""
 

@@ -51,7 +51,7 @@ class Peer:
         self.routes = [route]  # Two, if each dialled the other. We send on the first.
         self.addresses: set[str] = set()  # At which we dialled it.
         self.dropped = False
-        self.silent_from = math.inf  # When no write to or from it can land any more.
+        self.silent_from = math.inf  # When writes to or from it are given up for lost.
 
         self.serials = itertools.count()
         self.receiving: dict[int, ReceivingLeg] = {}

@@ -95,11 +95,12 @@ class Verdict(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """The sender has given up. Once it is `quiet`, no write of its can still land."""
+    """The sender has given up. Once it is `quiet`, all its writes have ended or been lost."""
 
     serial: int
     reason: str
     quiet: bool
+    lost_write: bool = False  # It never saw one end, so that one might still land.
 
 
 Message = Hello | Refusal | Want | Ask | Grant | Written | Verdict | Stop

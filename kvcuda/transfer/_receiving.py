@@ -1,7 +1,7 @@
 """The receiver's side of a transfer: grant slots, check what was written, and unpack it.
 
 A peer writes only to staging. So giving up needs no help from it: nothing more is unpacked, and
-its granted slots are kept from reuse until no write can land in them.
+its granted slots are kept from reuse until its writes have ended.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class ReceivingLeg(Leg):
                 if not self.is_certain:
                     self.job.fail(f"{self.name!r} gave up: {message.reason}")
                 if message.quiet:
-                    self._reclaim()
+                    self._reclaim(doubtful=message.lost_write)
             case Ask() if not self.reason:
                 self._asked += message.parcels
                 if self._asked > len(self.pieces) * len(self.share.layers):
@@ -109,7 +109,14 @@ class ReceivingLeg(Leg):
     def give_up(self, reason: str) -> None:
         self.reason, self._asked = reason, 0
         if self.attached:
+            self.home.staging.stop_waiting(self.peer, self.job.wake)
             self.peer.post(Verdict(self._serial, self.job.request.key, reason))
+
+    @property
+    def holdup(self) -> str:
+        if self._asked and not self.is_moving:
+            return "waits for a staging slot here"
+        return "" if self.started else "has no matching send, or nothing ready"
 
     @property
     def is_busy(self) -> bool:
@@ -140,11 +147,11 @@ class ReceivingLeg(Leg):
             self._asked, moved = self._asked - 1, True
             self.peer.post(Grant(self._serial, slot))
         if time.monotonic() >= self.peer.silent_from:
-            self._reclaim()
+            self._reclaim(doubtful=True)
         if (self.reason or self.succeeded) and not self.is_busy:
             del self.peer.receiving[self._serial]
         return moved
 
-    def _reclaim(self) -> None:
+    def _reclaim(self, *, doubtful: bool) -> None:
         while self.grants:
-            self.home.staging.give_back(self.grants.pop())
+            self.home.staging.give_back(self.grants.pop(), doubtful=doubtful)

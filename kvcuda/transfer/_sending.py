@@ -40,7 +40,7 @@ class SendingLeg(Leg):
         self._cuts: deque[_Cut] = deque()  # Asked for, and not yet written.
         self._grants: deque[int] = deque()  # For the first of those.
         self._flights: deque[_Flight] = deque()
-        self._quiet_from = 0.0  # A write that failed may yet land in part.
+        self._quiet_from = 0.0  # Set if a write is lost, since it may yet land in part.
 
     def attach(self, peer: Peer, share: Share) -> None:
         self.peer, self.attached = peer, True
@@ -64,7 +64,7 @@ class SendingLeg(Leg):
         else:
             try:
                 self._lay_out(share, want.first_token)
-            except MemoryError as error:
+            except Exception as error:
                 self.job.fail(error)
         self.job.wake()
 
@@ -94,6 +94,10 @@ class SendingLeg(Leg):
         elif self.attached:
             del self.peer.offered[key]
             remember(self.peer.withdrawn, key, reason)
+
+    @property
+    def holdup(self) -> str:
+        return "" if self._want else "has no matching recv"
 
     @property
     def is_busy(self) -> bool:
@@ -188,10 +192,14 @@ class SendingLeg(Leg):
 
     def _has_ended(self, write: Write) -> bool:
         try:
-            return write.done() or time.monotonic() >= self.peer.silent_from
+            if write.done():
+                return True
         except ConnectionError as error:
             self._lose_write(error)
             return True
+        if is_lost := time.monotonic() >= self.peer.silent_from:
+            self._quiet_from = self.peer.silent_from
+        return is_lost
 
     def _lose_write(self, error: ConnectionError) -> None:
         self._quiet_from = time.monotonic() + GRACE_SECONDS
@@ -204,7 +212,9 @@ class SendingLeg(Leg):
             moved = True
         if self.queued or self._flights or time.monotonic() < self._quiet_from:
             return moved
-        self.peer.post(Stop(want.serial, self.reason, quiet=True))
+        self.peer.post(
+            Stop(want.serial, self.reason, quiet=True, lost_write=bool(self._quiet_from))
+        )
         del self.peer.sending[want.serial]
         self._want = None
         return True

@@ -42,18 +42,24 @@ class Staging:
         """Join the line of receives from a peer. There may be thousands, too many to poll."""
         self._waiting.setdefault(peer, OrderedDict())[wake] = None
 
+    def stop_waiting(self, peer: Hashable, wake: Callable[[], None]) -> None:
+        if line := self._waiting.get(peer):
+            line.pop(wake, None)
+            if not line:
+                del self._waiting[peer]
+
     def wake_waiting(self) -> bool:
         """Wake the first in each line that has room, and return whether there was one."""
         peers = [peer for peer in self._waiting if self._has_room(peer, sending=False)]
         for peer in peers:
-            self._waiting[peer].popitem(last=False)[0]()
-            if not self._waiting[peer]:
-                del self._waiting[peer]
+            self.stop_waiting(peer, wake := next(iter(self._waiting[peer])))
+            wake()
         return bool(peers)
 
-    def give_back(self, slot: int) -> None:
+    def give_back(self, slot: int, *, doubtful: bool = False) -> None:
+        """A slot is `doubtful` without proof that its writer has stopped. It is taken last."""
         holder = self._holders.pop(slot)
-        self._free.append(slot)
+        self._free.insert(0 if doubtful else NUM_SLOTS, slot)
         self._held[holder] -= 1
         if not self._held[holder]:
             del self._held[holder]

@@ -15,6 +15,7 @@ from kvcuda.transfer import _nixl
 
 from ..helpers import run_script
 from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, TCP, eventually, staging_for
+from .proxy import Proxy
 
 BLOCKS = [9, 3, 12, 0, 7, 20, 5, 16]
 SMALL = {"staging_bytes": staging_for(1)}  # A parcel is one block.
@@ -126,6 +127,33 @@ def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote
     assert_works(p, d)
 
 
+@on_host
+def test_a_sender_that_resumes_after_a_reset_misses_the_next_transfer(remote):
+    p, d, q = (remote(name, **SMALL) for name in "pdq")
+    proxy = Proxy(d.get("address"))
+    p.connect(proxy.address)
+    assert_works(p, d)
+    p.freeze_before_write(0)
+    p.send(1, [0], "d")
+    d.recv(1, [0], "p")
+    eventually(p.is_frozen)
+    proxy.reset()
+    assert "lost 'p'" in d.finish(1).message
+    d.settle()
+
+    q.connect(d.get("address"))
+    q.freeze_after_write()
+    q.send(2, [0], "d")
+    d.recv(2, [1], "q")
+    eventually(q.is_frozen)
+    p.resume()
+    assert p.finish(1).status == "failed"
+    p.settle()
+    q.resume()
+    assert d.finish(2) == OK
+    assert d.wrong_blocks() == []
+
+
 @on("host any", "gpu any")
 def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
     nbytes = 64 << 20  # So much is unmapped when it is freed, and its addresses are reused.
@@ -193,9 +221,10 @@ def test_a_receiver_dies_during_a_write_and_comes_back(remote, ucx, dialler):
 @on_host
 def test_a_receiver_may_exit_as_soon_as_it_has_the_kv(remote):
     p = remote("p")
-    for request in range(2):
+    for request, diallers in enumerate(["p", "d", "pd"]):
         d = remote(f"d{request}")
-        (d if request % 2 else p).connect((p if request % 2 else d).get("address"))
+        for dialler in diallers:
+            (p if dialler == "p" else d).connect((d if dialler == "p" else p).get("address"))
         p.freeze_after_announcing()
         p.send(request, [0], f"d{request}")
         d.recv(request, [1], "p")

@@ -1,13 +1,14 @@
 """A mock peer that breaks the protocol, or goes silent at a chosen point."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import zmq
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvcuda.transfer import _protocol
+from kvcuda.transfer import _connections, _protocol, _sending
 from kvcuda.transfer._local import LocalChannel
 from kvcuda.transfer._protocol import (
     MAX_MESSAGE_BYTES,
@@ -165,6 +166,72 @@ def test_a_parcel_announced_after_giving_up_is_not_unpacked(pair, mock):
     peer.say(Written(0, 0, 4, 0, 2, 2 * BLOCK, False), Stop(0, "too late", True))
     d.settle()
     assert d.wrong_blocks() == []
+
+
+def hold_slots(d, peer, request, count):
+    d.recv(request, range(16), peer.hello.name)
+    peer.say(Ask(peer.hear(Want).serial, 16))
+    return {peer.hear(Grant).slot for _ in range(count)}
+
+
+@pytest.mark.parametrize("fate", ["its connection closes", "a write fails"])
+def test_slots_that_a_write_may_yet_reach_are_granted_last(pair, mock, monkeypatch, fate):
+    monkeypatch.setattr(_connections, "GRACE_SECONDS", 0)
+    _, d = pair
+    doubtful = hold_slots(d, peer := mock(d).greet(), 1, 8)
+    if fate == "a write fails":
+        peer.say(Stop(0, fate, quiet=True, lost_write=True))
+    else:
+        peer.channel.hang_up(peer.route)
+    d.settle()
+    for request, count in enumerate([8, 8, 2, 1, 1, 1, 1, 1, 1], 2):
+        assert not doubtful & hold_slots(d, mock(d, f"mock{request}").greet(), request, count)
+    assert doubtful > hold_slots(d, mock(d, "tenth").greet(), 99, 1)
+
+
+@pytest.mark.parametrize("fate", ["fails", "never ends"])
+def test_a_sender_admits_to_a_write_that_it_lost(pair, mock, monkeypatch, fate):
+    for module in _connections, _sending:
+        monkeypatch.setattr(module, "GRACE_SECONDS", 0)
+    p, _ = pair
+    peer, second = mock(p).greet(), mock(p).greet()
+
+    def write(*_):
+        if fate == "fails":
+            raise ConnectionError("no route")
+        second.channel.hang_up(second.route)
+        return SimpleNamespace(done=bool)
+
+    monkeypatch.setattr(p.endpoint._home.wire, "write", write)
+    p.send(1, [1, 2], "mock")
+    peer.say(WANT)
+    peer.hear(Ask)
+    peer.say(Grant(0, 0))
+    assert not peer.hear(Stop).quiet
+    assert peer.hear(Stop)[2:] == (True, True)
+
+
+def test_a_dropped_peer_is_told_on_each_connection(pair, mock):
+    """One that dials again before its loss is noticed must not think that it is connected."""
+    _, d = pair
+    old, new = mock(d).greet(), mock(d).greet()
+    old.channel.hang_up(old.route)
+    assert "the connection closed" in new.hear(Refusal).reason
+
+
+def test_receives_that_end_while_staging_is_full_are_forgotten(pair, mock):
+    _, d = pair
+    hold_slots(d, peer := mock(d).greet(), 1, 8)
+    hold_slots(d, peer, 2, 0)
+    (line,) = d.endpoint._home.staging._waiting.values()
+    eventually(lambda: len(line) == 2)
+    for request in 1, 2:
+        d.sessions[request].cancel()
+    assert not d.endpoint._home.staging._waiting
+    d.recv(3, [0], "mock", timeout=1)
+    peer.say(Ask(peer.hear(Want).serial, 1))
+    assert "'mock' waits for a staging slot" in d.finish(3).message
+    peer.say(Stop(0, "cancelled", True))
 
 
 def test_wants_are_bounded(pair, mock):

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -206,6 +207,21 @@ def test_a_deadline_names_who_is_missing(pair):
     with pytest.raises(TimeoutError):
         d.sessions[3].wait(0.01)
     assert not d.sessions[3].done()
+
+
+def test_a_deadline_names_what_it_was_waiting_for(pair, s):
+    p, d = pair
+    d.recv(1, [1], "p")
+    p.send(1, [1], "d", layerwise=True, timeout=1)
+    p.sessions[1].publish(3, stream=p.stream)
+    p.send(2, [2], "d", timeout=1)
+    d.recv(3, [3], "p", timeout=1)
+    assert "3 of 4 layers were published" in p.finish(1).message
+    assert "no matching recv" in p.finish(2).message
+    assert "no matching send" in d.finish(3).message
+    with hold(s, PATIENCE):
+        d.recv(4, [4], "p", stream=s, timeout=0.05)
+        assert "its stream is still busy" in d.finish(4).message
 
 
 def test_one_peers_failure_ends_the_session_for_all(rank):
@@ -432,6 +448,34 @@ def test_a_failed_device_ends_every_session(pair, monkeypatch):
     assert d.finish(1).blocks == (1, 2)
     assert "the device is gone" in d.finish(1).message
     assert "lost 'd'" in p.finish(2).message
+
+
+def test_a_failed_endpoint_frees_no_block_that_is_being_written(pair, s, unpacking, monkeypatch):
+    p, d = pair
+    p.send(1, [0, 1], "d")
+    p.stream.synchronize()
+    with unpacking:
+        d.recv(1, [2, 3], "p")
+        s.wait(d.sessions[1])
+        monkeypatch.setattr(d.endpoint._home.wire, "progress", Mock(side_effect=RuntimeError))
+        time.sleep(MOMENT)
+        assert not d.sessions[1].done()
+    assert d.finish(1).blocks == (2, 3)
+
+
+@pytest.mark.parametrize("first", ["send", "recv"])
+def test_a_send_that_cannot_be_laid_out_fails_alone(pair, monkeypatch, first):
+    p, d = pair
+    steps = [lambda: p.send(1, [0], "d"), lambda: d.recv(1, [1], "p")]
+    with monkeypatch.context() as patch:
+        patch.setattr(p.endpoint._home, "section", Mock(side_effect=RuntimeError("no luck")))
+        for step in steps if first == "send" else steps[::-1]:
+            step()
+            time.sleep(0.02)
+        assert "'p' gave up: no luck" in d.finish(1).message
+    p.send(2, [0], "d")
+    d.recv(2, [1], "p")
+    assert p.finish(2) == OK
 
 
 def test_the_local_transport_imports_nothing_and_a_fork_is_told():
