@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal, Protocol
+
+EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time.time()'s.
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,14 @@ class Measured(Protocol):
 
     def _seems_pending(self) -> bool:
         """Unlike `record`, it leaves the host device's work for as late as it can be."""
+
+
+def milliseconds_since(since: float | None) -> float:
+    if since is None:
+        return 0.0
+    if not isinstance(since, Real):
+        raise TypeError(f"since must be a time in seconds, not {type(since)}")
+    now = time.time() if since > EPOCH_SECONDS else time.monotonic()
+    if not 0 <= since <= now:
+        raise ValueError(f"since is {since}, but must be a past time.monotonic() or time.time()")
+    return float(now - since) * 1e3

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import time
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from ..core._integers import read_int
-from ..metrics._record import TransferRecord
+from ..metrics._record import TransferRecord, milliseconds_since
 from ..metrics._recorder import Recorder, choose_recorder
 from ..metrics._trace import span
 from ..paged._cache import PagedCache
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 # pieces. Slices start small too, since a group is held up by the slices that follow it.
 LEAST_GROUP_BYTES = 64 << 10  # Of one block.
 FIRST_SLICE_BYTES = 8 << 20
-EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time.time()'s.
 
 log = logging.getLogger("kvcuda.offload")
 
@@ -117,7 +115,7 @@ class Mover:
         since: float | None,
     ) -> Transfer:
         cache, host, link = self._cache, self._host, self._link
-        waited_ms = _milliseconds_since(since)
+        waited_ms = milliseconds_since(since)
         if not (request_id is None or isinstance(request_id, str | Integral)):
             raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
         lane = link.lane(to_cache, urgent=cache.device._read_priority(priority) < 0)
@@ -204,14 +202,3 @@ class Mover:
             pipeline.move(route, first, first + size, most_bytes)
             layers += [pipeline.reach(route, timing=first + size == total)] * size
         return layers
-
-
-def _milliseconds_since(since: float | None) -> float:
-    if since is None:
-        return 0.0
-    if not isinstance(since, Real):
-        raise TypeError(f"since must be a time in seconds, not {type(since)}")
-    now = time.time() if since > EPOCH_SECONDS else time.monotonic()
-    if not 0 <= since <= now:
-        raise ValueError(f"since is {since}, but must be a past time.monotonic() or time.time()")
-    return float(now - since) * 1e3

@@ -17,8 +17,8 @@ import numpy as np
 
 from ..core._device import Device
 from ..core._integers import pack_ints, read_int
+from ..metrics._record import milliseconds_since
 from ..metrics._recorder import Recorder, choose_recorder
-from ..offload._mover import _milliseconds_since
 from ..offload._packing import require_packable
 from ..offload._route import Blocks
 from ..paged._cache import PagedCache
@@ -77,11 +77,13 @@ class Endpoint:
         place = _read_shard(shard, cache)
         if staging not in ("auto", "device", "pinned"):
             raise ValueError(f'staging must be "auto", "device" or "pinned", not {staging!r}')
-        if staging_bytes is None:
-            on_gpu = cache.device.ordinal is not None and staging != "pinned"
-            staging_bytes = GPU_STAGING_BYTES if on_gpu else STAGING_BYTES
         unit = NUM_SLOTS * SLOT_ALIGNMENT
         least = -(-cache.spec.block_bytes // cache.spec.num_layers // SLOT_ALIGNMENT) * unit
+        if staging_bytes is None:
+            on_gpu = cache.device.ordinal is not None and staging != "pinned"
+            most = GPU_STAGING_BYTES if on_gpu else STAGING_BYTES
+            whole = cache.num_blocks * cache.spec.block_bytes
+            staging_bytes = max(min(most, whole), 2 * least)  # Packing may make a parcel larger.
         nbytes = read_int(staging_bytes, "staging_bytes", least, MAX_STAGING_BYTES) // unit * unit
         opener = _choose_transport(transport, listen, secret)
         self._cache, self._recorder = cache, choose_recorder(recorder, rank)
@@ -237,7 +239,7 @@ class Endpoint:
             num_cached=num_cached,
             layerwise=bool(layerwise),
             packed=bool(packed),
-            since=now - _milliseconds_since(since) / 1e3,
+            since=now - milliseconds_since(since) / 1e3,
             timeout=seconds,
             deadline=now + seconds,
         )

@@ -497,3 +497,17 @@ def test_the_local_transport_imports_nothing_and_a_fork_is_told():
         "[]",
         "an Endpoint cannot be used after a fork; make one in the child",
     ]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_small_cache_gets_little_staging_and_it_suffices(dev, packed):
+    spec = kv.CacheSpec(1, 2, 64, 16, "bfloat16")
+    ours, theirs = (kv.PagedCache(spec, 2, device=dev) for _ in range(2))
+    bits = np.random.default_rng(0).integers(0, 2**16, ours.keys[0].shape, np.uint16)
+    ours.keys[0].view("uint16").copy_from(bits)
+    with kv.Endpoint(ours, "p", model="m") as p, kv.Endpoint(theirs, "d", model="m") as d:
+        assert p._home.staging.slot_bytes == 2 * spec.block_bytes
+        p.connect(d.address)
+        d.recv([0, 1], "p", request_id=1)
+        p.send([0, 1], "d", request_id=1, packed=packed).wait()
+    np.testing.assert_array_equal(theirs.keys[0].view("uint16").numpy(), bits)
