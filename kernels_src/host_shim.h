@@ -30,6 +30,8 @@ static void __syncthreads();
 using std::max;
 using std::min;
 
+INLINE int __ffs(int x) { return __builtin_ffs(x); }
+
 // Only one thread runs at a time.
 INLINE uint32_t atomicAdd(uint32_t* to, uint32_t amount) { return (*to += amount) - amount; }
 INLINE void atomicMax(uint32_t* to, uint32_t value) { *to = max(*to, value); }

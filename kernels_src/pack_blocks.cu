@@ -1,5 +1,8 @@
 // stage_blocks for packed bfloat16. A thread block takes one tile of a page, and a thread takes
 // groups of 8 values. docs/packing.md has the format.
+//
+// The link hides these kernels' time, but not the driver's compiling them. So they are kept short:
+// one kernel serves every vector width.
 #include "pages.cuh"
 
 #define FOR_EACH_GROUP(i) _Pragma("unroll") for (int i = 0; i < TILE_UNROLL; ++i)
@@ -15,8 +18,8 @@ struct Tile {
   char *page, *head, *codes, *rests;
   uint32_t first, num_values, num_groups, head_bytes;  // Groups include the padding.
 
-  INLINE Tile(const StageBlocksArgs& args, int bytes)
-      : plane(args.planes[blockIdx.y]), bytes(bytes) {
+  INLINE explicit Tile(const StageBlocksArgs& args)
+      : plane(args.planes[blockIdx.y]), bytes(args.vector_bytes) {
     const uint32_t page_values = plane.page_vectors * (bytes / 2);
     first = blockIdx.z * TILE_VALUES;
     const uint32_t left = first < page_values ? page_values - first : 0;
@@ -33,11 +36,11 @@ struct Tile {
   INLINE uint32_t max_exceptions() const { return (head_bytes - FIXED_HEAD_BYTES) / 2; }
 
   INLINE char* address(uint32_t value) const {
-    const uint32_t byte = (first + value) * 2, vector = byte / bytes;
+    const uint32_t byte = (first + value) * 2, vector = byte >> (__ffs(bytes) - 1);
     const uint32_t run = vector / plane.run_vectors;
     return page + run / plane.heads * plane.token_stride_bytes +
            run % plane.heads * plane.head_stride_bytes + vector % plane.run_vectors * bytes +
-           byte % bytes;
+           (byte & (bytes - 1));
   }
 
   // Padding reads as zeros. Without whole vectors, values are shifted in and out one by one.
@@ -80,10 +83,10 @@ INLINE uint32_t rests_of(uint32_t pair) {
   return (spread | spread >> 8) & 0xffff;
 }
 
-INLINE void pack_blocks(const StageBlocksArgs& args, int bytes) {
+KERNEL(pack_blocks, StageBlocksArgs) {
   __shared__ uint32_t top, num_exceptions, spill_offset;
   __shared__ uint16_t exceptions[TILE_VALUES / 64];
-  const Tile tile(args, bytes);
+  const Tile tile(args);
   if (!tile.num_values) return;
 
   Vector values[TILE_UNROLL];
@@ -96,14 +99,29 @@ INLINE void pack_blocks(const StageBlocksArgs& args, int bytes) {
   __syncthreads();
 
   largest = top;
-  const auto is_exception = [&](uint32_t e) { return e && largest - e >= ZERO_CODE; };
-  uint32_t own = 0;
-  FOR_EACH_GROUP(i) FOR_EACH_VALUE(j) own += is_exception(exponent_of(values[i], j));
+  // Nibbles of each value: its exponent's halves, its code, and 1 if it is an exception.
+  uint32_t lows[TILE_UNROLL], highs[TILE_UNROLL], codes[TILE_UNROLL], missed[TILE_UNROLL], own = 0;
+  FOR_EACH_GROUP(i) {
+    lows[i] = highs[i] = codes[i] = missed[i] = 0;
+    Vector v = values[i];
+#pragma unroll 1
+    for (int shift = 0; shift < 32; shift += 4, v = Tile::shift_in(v, 0)) {
+      const uint32_t e = exponent_of(v, 0), misses = e && largest - e >= ZERO_CODE;
+      lows[i] |= (e & 15) << shift;
+      highs[i] |= e >> 4 << shift;
+      codes[i] |= (misses ? e & 15 : e ? largest - e : ZERO_CODE) << shift;
+      missed[i] |= misses << shift;
+      own += misses;
+    }
+  }
   uint32_t at = own ? atomicAdd(&num_exceptions, own) : 0;
   if (own && at + own <= tile.max_exceptions()) {
-    FOR_EACH_GROUP(i) FOR_EACH_VALUE(j) {
-      const uint32_t e = exponent_of(values[i], j);
-      if (is_exception(e)) exceptions[at++] = (group_of(i) * 8 + j) << 4 | e >> 4;
+    FOR_EACH_GROUP(i) {
+#pragma unroll 1
+      for (int j = 0; j < 8; ++j) {
+        const uint32_t entry = (group_of(i) * 8 + j) << 4 | nibble(highs[i], j);
+        if (nibble(missed[i], j)) exceptions[at++] = entry;
+      }
     }
   }
   __syncthreads();
@@ -120,17 +138,11 @@ INLINE void pack_blocks(const StageBlocksArgs& args, int bytes) {
 
   FOR_EACH_GROUP(i) {
     const uint32_t group = group_of(i), *w = values[i].word;
-    uint32_t codes = 0, highs = 0;
-    FOR_EACH_VALUE(j) {
-      const uint32_t e = exponent_of(values[i], j);
-      codes |= (raw || is_exception(e) ? e & 15 : e ? largest - e : ZERO_CODE) << j * 4;
-      highs |= e >> 4 << j * 4;
-    }
     const Vector rests = {
         {rests_of(w[0]) | rests_of(w[1]) << 16, rests_of(w[2]) | rests_of(w[3]) << 16}};
-    save(tile.codes + group * 4, one_word(codes), 4, group < tile.num_groups);
+    save(tile.codes + group * 4, one_word(raw ? lows[i] : codes[i]), 4, group < tile.num_groups);
     save(tile.rests + group * 8, rests, 8, group < tile.num_groups);
-    save(spill + group * 4, one_word(highs), 4, raw && group < tile.num_groups);
+    save(spill + group * 4, one_word(highs[i]), 4, raw && group < tile.num_groups);
   }
 
   // Unused entries are zeroed, or they would carry other blocks' bytes to a disk or a peer.
@@ -144,8 +156,8 @@ INLINE void pack_blocks(const StageBlocksArgs& args, int bytes) {
 
 // The tile may be damaged or hostile. Its count and its offset are checked, and nothing else in it
 // decides an address.
-INLINE void unpack_blocks(const StageBlocksArgs& args, int bytes) {
-  const Tile tile(args, bytes);
+KERNEL(unpack_blocks, StageBlocksArgs) {
+  const Tile tile(args);
   if (!tile.num_values) return;
 
   const Vector head = load(tile.head, FIXED_HEAD_BYTES);
@@ -180,18 +192,15 @@ INLINE void unpack_blocks(const StageBlocksArgs& args, int bytes) {
 
   FOR_EACH_GROUP(i) {
     Vector v = {};
-    FOR_EACH_VALUE(j) {
-      const uint32_t code = nibble(codes[i], j), rest = rests[i].word[j / 4] >> j % 4 * 8;
+    const uint64_t bytes = uint64_t{rests[i].word[1]} << 32 | rests[i].word[0];
+#pragma unroll 1
+    for (int j = 0; j < 8; ++j) {
+      const uint32_t code = nibble(codes[i], j), rest = bytes >> j * 8;
       const uint32_t e = nibble(whole[i], j)  ? nibble(highs[i], j) << 4 | code
                          : code == ZERO_CODE ? 0
                                              : (top - code) & 255;
-      v.word[j / 2] |= ((rest & 128) << 8 | e << 7 | (rest & 127)) << j % 2 * 16;
+      v = Tile::shift_in(v, (rest & 128) << 8 | e << 7 | (rest & 127));
     }
     tile.write(group_of(i), v);
   }
 }
-
-KERNEL(pack_blocks_16, StageBlocksArgs) { pack_blocks(args, 16); }
-KERNEL(pack_blocks_any, StageBlocksArgs) { pack_blocks(args, args.vector_bytes); }
-KERNEL(unpack_blocks_16, StageBlocksArgs) { unpack_blocks(args, 16); }
-KERNEL(unpack_blocks_any, StageBlocksArgs) { unpack_blocks(args, args.vector_bytes); }

@@ -12,7 +12,6 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..core._device import Device
 from ..core._stream import Event
@@ -38,6 +37,11 @@ class Ticket:
         self.queueing = threading.Lock()
         self.queueing.acquire()
 
+    @property
+    def has_ended(self) -> bool:
+        """As far as is known without asking the device."""
+        return not self.queueing.locked() and (self.end is None or self.end._retired)
+
     def wait_until_queued(self) -> Event | None:
         with self.queueing:
             return self.end
@@ -47,7 +51,7 @@ class Lane:
     """A pipeline and its transfers, which end in the order of their numbers."""
 
     def __init__(self, device: Device, index: int) -> None:
-        self._device, self.index = device, index
+        self._device = device
         self.to_cache, self._urgent = bool(index & 2), bool(index & 1)
         is_bulk_retrieve = self.to_cache and not self._urgent
         self.slice_bytes = BULK_RETRIEVE_SLICE_BYTES if is_bulk_retrieve else SLICE_BYTES
@@ -61,15 +65,43 @@ class Lane:
         return Pipeline(self._device, self.to_cache, priority)
 
     def issue(self, ticket: Ticket) -> int:
-        while self._tickets and ((end := self._tickets[0].end) is None or end._retired):
-            self._tickets.popleft()
         self._tickets.append(ticket)
         self._count += 1
         return self._count
 
+    def forget_ended(self) -> None:
+        while self._tickets and self._tickets[0].has_ended:
+            self._tickets.popleft()
+
     def unfinished(self, number: int) -> list[Ticket]:
         back = self._count - number + 1
         return [self._tickets[-back]] if number and back <= len(self._tickets) else []
+
+
+class Touches:
+    """The last of one lane's transfers to touch each block of a cache or a host cache.
+
+    Blocks are stamped only once another lane asks, so a transfer on an idle link starts sooner.
+    """
+
+    def __init__(self, lane: Lane, num_blocks: int) -> None:
+        self.lane, self.last = lane, 0  # An empty transfer counts there, as it holds the memory.
+        self._by_block = np.zeros(num_blocks, np.int64)
+        self._unstamped: deque[tuple[int, Blocks]] = deque()
+
+    def add(self, number: int, blocks: Blocks) -> None:
+        while self._unstamped and not self.lane.unfinished(self._unstamped[0][0]):
+            self._unstamped.popleft()
+        self._unstamped.append((number, blocks))
+        self.last = number
+
+    def unfinished(self, blocks: Blocks) -> list[Ticket]:
+        if not self.lane.unfinished(self.last):
+            return []
+        while self._unstamped:
+            number, touched = self._unstamped.popleft()
+            touched.stamp(self._by_block, number)
+        return self.lane.unfinished(blocks.latest(self._by_block))
 
 
 class Link:
@@ -77,9 +109,7 @@ class Link:
         self.lock = threading.RLock()  # Never held across a call that may block.
         self.clock = device.stream("high")  # Always idle, so an event on it tells the GPU's time.
         self._lanes = [Lane(device, index) for index in range(4)]
-        # For each block of a cache or a host cache, and each lane: the last transfer to touch it.
-        # One more row has the last of all, since an empty transfer holds the memory too.
-        self._last: WeakKeyDictionary[Tier, NDArray[np.int64]] = WeakKeyDictionary()
+        self._touches: WeakKeyDictionary[Tier, list[Touches]] = WeakKeyDictionary()
 
     def lane(self, to_cache: bool, urgent: bool) -> Lane:
         return self._lanes[2 * to_cache + urgent]
@@ -93,23 +123,24 @@ class Link:
     ) -> list[Ticket]:
         """Give a transfer its place, and return those that must end first. Needs both locks."""
         earlier = []
+        for each in self._lanes:
+            each.forget_ended()
         number = lane.issue(ticket)
         for (tier, blocks), written in (source, False), (target, True):
-            if tier not in self._last:
-                self._last[tier] = np.zeros((tier.num_blocks + 1, len(self._lanes)), np.int64)
-            self._last[tier][-1, lane.index] = number
-            last = blocks.stamp(self._last[tier], lane.index, number)
-            for other, latest in zip(self._lanes, last, strict=True):
-                if written or other.to_cache != lane.to_cache:  # Two reads need no order.
-                    earlier += other.unfinished(latest)
+            if tier not in self._touches:
+                self._touches[tier] = [Touches(each, tier.num_blocks) for each in self._lanes]
+            for touches in self._touches[tier]:
+                if touches.lane is lane:  # A lane keeps its own order.
+                    touches.add(number, blocks)
+                elif written or touches.lane.to_cache != lane.to_cache:  # Two reads need none.
+                    earlier += touches.unfinished(blocks)
         return earlier
 
     def drain(self, tier: Tier) -> None:
         """Block until every transfer booked on a tier has ended."""
         with self.lock:
-            last = self._last.get(tier, np.zeros((1, len(self._lanes)), np.int64))[-1]
-            pairs = zip(self._lanes, last, strict=True)
-            tickets = [ticket for lane, latest in pairs for ticket in lane.unfinished(int(latest))]
+            by_lane = self._touches.get(tier, [])
+            tickets = [ticket for each in by_lane for ticket in each.lane.unfinished(each.last)]
         for ticket in tickets:
             if end := ticket.wait_until_queued():
                 end.synchronize()

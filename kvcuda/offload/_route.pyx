@@ -29,14 +29,14 @@ cdef class Blocks:
     def __len__(self):
         return self.ids.size()
 
-    def stamp(self, int64_t[:, ::1] last, int column, int64_t number):
-        """Set `column` in these blocks' rows, and return the largest that each column held."""
-        cdef vector[int64_t] largest = vector[int64_t](last.shape[1])
+    def stamp(self, int64_t[::1] by_block, int64_t number):
         for block in self.ids:
-            for i in range(last.shape[1]):
-                largest[i] = max(largest[i], last[block, i])
+            by_block[block] = number
+
+    def latest(self, const int64_t[::1] by_block):
+        cdef int64_t largest = 0
         for block in self.ids:
-            last[block, column] = number
+            largest = max(largest, by_block[block])
         return largest
 
 
@@ -60,8 +60,10 @@ cdef class Route:
             order = np.argsort(<int32_t[:parked.size()]>parked.data())
             for i in range(order.shape[0]):
                 self.blocks[i], self.host_blocks[i] = blocks.ids[order[i]], parked[0][order[i]]
-        operation = "stage_blocks" if not packed else "unpack_blocks" if to_cache else "pack_blocks"
-        self.planes, self.kernel = planes, planes.kernel(operation)
+        self.planes, self.kernel = planes, planes.kernel("stage_blocks")
+        if packed:
+            kernels = planes.table.pool.timeline.backend.kernels
+            self.kernel = kernels["unpack_blocks" if to_cache else "pack_blocks"]
         self.chunks, self.chunk_blocks, self.owners = chunks, chunk_blocks, []
         self.first_layer, self.num_layers = layers.start, len(layers)
         self.layer_bytes, self.block_bytes = layer_bytes, layer_bytes * self.num_layers
