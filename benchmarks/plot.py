@@ -1,7 +1,9 @@
-"""Draw docs/store_grid.png from benchmarks/results.json."""
+"""Draw docs/store_grid.png and docs/link.png from benchmarks/results.json."""
 
 import json
+from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from . import RESULTS
@@ -13,8 +15,7 @@ PANELS = [
 ]
 
 
-def main() -> None:
-    run = json.loads(RESULTS.read_text())["runs"]["store"]
+def draw_store(run: dict[str, Any]) -> Figure:
     grid = run["raw"]["grid_us"]
     figure = Figure(figsize=(13, 4), layout="constrained")
     figure.suptitle(
@@ -33,7 +34,37 @@ def main() -> None:
         axes.set(title=title, xlabel="tokens", ylabel="their time over ours")
         axes.grid(alpha=0.3)
     panels[-1].legend(title="elements a row")
-    figure.savefig(RESULTS.parent.parent / "docs" / "store_grid.png", dpi=100)
+    return figure
+
+
+def draw_link(offload: dict[str, Any], packed: dict[str, Any]) -> Figure:
+    """Each rival against the plain copy that it took turns with."""
+    rivals = {
+        "vLLM": (offload["raw"]["milliseconds"], "vllm_"),
+        "SGLang": (offload["raw"]["milliseconds"], "sglang_"),
+        "kvcuda": (offload["raw"]["milliseconds"], "kvcuda_"),
+        "kvcuda, packed": (packed["raw"]["real_ms"], ""),
+    }
+    cases = [(way, heads) for way in ("offload", "retrieve") for heads in (8, 1)]
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.add_subplot()
+    for i, (name, (shapes, prefix)) in enumerate(rivals.items()):
+        times = [(way, shapes[f"{heads}_heads"]) for way, heads in cases]
+        shares = [ms[f"link_{way}"] / ms[prefix + way] for way, ms in times]
+        bars = axes.bar(np.arange(len(cases)) + (i - 1.5) / 5, shares, 1 / 5, label=name)
+        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=-14, color="white")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(cases)), [f"{way}, KV heads: {heads}" for way, heads in cases])
+    axes.set(ylabel="speed over one plain pinned copy's")
+    axes.set(title=f"1 GiB of scattered blocks on an {offload['machine']['gpu']}")
+    figure.legend(loc="outside lower center", ncols=len(rivals))
+    return figure
+
+
+def main() -> None:
+    runs, docs = json.loads(RESULTS.read_text())["runs"], RESULTS.parent.parent / "docs"
+    draw_store(runs["store"]).savefig(docs / "store_grid.png", dpi=100)
+    draw_link(runs["offload"], runs["packed"]).savefig(docs / "link.png", dpi=100)
 
 
 if __name__ == "__main__":
