@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
+from kvcuda.offload._packing import body_bytes
 from kvcuda.offload._parcel import Section, pack, unpack
 
-from .helpers import LAYOUTS, SPEC, assert_cache, cache_pair
+from .helpers import LAYOUTS, SPEC, assert_cache, cache_pair, noise, put
 from .test_offload import pages
 from .test_packing import fills, specs
 
@@ -55,6 +56,18 @@ def test_a_section_arrives_in_a_cache_of_another_shape(dev, spec, fill, packed, 
                 rows = src_plane[p, n : n + tokens, heads.start : heads.stop]
                 new[part * len(layers) + layer][q, m : m + tokens] = rows
     assert_cache(target, model)
+
+
+@given(specs(), st.data())
+def test_a_damaged_parcel_changes_only_its_own_pieces(dev, spec, data):
+    cache, model = cache_pair(dev, spec, 5)
+    section = Section(cache, range(spec.num_layers), range(spec.num_kv_heads), spec.block_size)
+    size = data.draw(st.integers(2 * body_bytes(spec), section.capacity(2, packed=True)))
+    content = noise(size, "uint8", data.draw(st.integers(0, 99)))
+    unpack(section, [3, 1], put(dev, content), packed=True).event.synchronize()
+    for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
+        theirs[[1, 3]] = ours.numpy()[[1, 3]]
+    assert_cache(cache, model)
 
 
 def test_lengths_and_ids_are_checked(dev):

@@ -140,8 +140,10 @@ class Mover:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
                 earlier = link.book(lane, ticket, *(ends if to_cache else ends[::-1]))
-                if spills:
-                    spills.book(reserved) if reserved else spills.lend(route)
+                if spills and reserved:
+                    spills.book(reserved)
+                elif spills:
+                    spills.lend(route)
             ended = None
             try:
                 after += filter(None, map(Ticket.wait_until_queued, earlier))

@@ -6,7 +6,6 @@ they share follows their bodies, so that what was used of a buffer is always its
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -60,9 +59,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Parcel:
-    """Queued work on a buffer, between two timing events."""
+    """Queued work on a buffer. It waits for no stream, so its blocks must be ready."""
 
-    start: Event
     event: Event
     _known_bytes: int
     _spillway: Spillway | None
@@ -80,10 +78,9 @@ def pack(
     *,
     layers: range | None = None,
     packed: bool = False,
-    after: Iterable[Event] = (),
 ) -> Parcel:
     """Queue a copy of some of a section's `layers` into a buffer of at least their capacity."""
-    return _move(False, section, pieces, buffer, layers, packed, after)
+    return _move(False, section, pieces, buffer, layers, packed)
 
 
 def unpack(
@@ -93,10 +90,9 @@ def unpack(
     *,
     layers: range | None = None,
     packed: bool = False,
-    after: Iterable[Event] = (),
 ) -> Parcel:
     """Queue the reverse, from just the bytes of a parcel. No content can make it stray."""
-    return _move(True, section, pieces, buffer, layers, packed, after)
+    return _move(True, section, pieces, buffer, layers, packed)
 
 
 def _move(
@@ -106,7 +102,6 @@ def _move(
     buffer: ndarray,
     layers: range | None,
     packed: bool,
-    after: Iterable[Event],
 ) -> Parcel:
     spec, device = section.spec, section.cache.device
     layers = range(spec.num_layers) if layers is None else layers
@@ -145,16 +140,16 @@ def _move(
         route.spillway = Spillway(device._pool, 1, not to_cache, buffer[least:most])
     with lane.lock:
         lane.pipeline.reserve(route)
-        start = lane.pipeline.begin(route, list(after))
+        lane.pipeline.begin(route, [])
         try:
             lane.pipeline.move(route, layers.start, layers.stop, lane.slice_bytes)
         except BaseException:
             lane.pipeline.reach(route, timing=False).synchronize()  # The caller gets no event.
             raise
-        event = lane.pipeline.reach(route, timing=True)
+        event = lane.pipeline.reach(route, timing=False)
     if to_cache:
-        return Parcel(start, event, buffer.nbytes, None)
-    return Parcel(start, event, least, route.spillway)
+        return Parcel(event, buffer.nbytes, None)
+    return Parcel(event, least, route.spillway)
 
 
 def _require_within(span: range, name: str, limit: int) -> None:
