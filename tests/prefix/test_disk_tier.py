@@ -6,7 +6,6 @@ import signal
 import stat
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -30,6 +29,8 @@ from .helpers import (
     stored_bytes,
 )
 
+pytestmark = pytest.mark.usefixtures("warned")
+
 
 @pytest.fixture(params=["raw", "packed"])
 def s(s, request, monkeypatch):
@@ -40,16 +41,6 @@ def s(s, request, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "kv"
-
-
-@pytest.fixture(autouse=True)
-def warned():
-    """The warnings of all threads. A test takes out those that it expects."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", RuntimeWarning)
-        yield caught
-    assert not [str(warning.message) for warning in caught]
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import random
 import shutil
 import sqlite3
 import threading
-import warnings
 import weakref
 import zlib
 from contextlib import closing
@@ -43,13 +42,8 @@ BODY, SPILL = body_bytes(BF16), max_spill_bytes(BF16)
 
 
 @pytest.fixture(autouse=True)
-def packing(monkeypatch):
+def packing(monkeypatch, warned):
     monkeypatch.setattr(Engine, "packs", True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", RuntimeWarning)
-        yield caught
-    assert not [str(warning.message) for warning in caught]
 
 
 @pytest.fixture
@@ -498,25 +492,25 @@ DAMAGE = {
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_packed_block_is_a_miss(s, tmp_path, packing, damage, packed):
+def test_a_damaged_packed_block_is_a_miss(s, tmp_path, warned, damage, packed):
     store(s, tmp_path, tokens := prompt("ANc"))
     DAMAGE[damage](tmp_path, block_files(tmp_path)[1])
     with Engine(s, host=4, disk=tmp_path, spec=BF16, packed=packed) as engine:
         engine.prefix.prefetch(tokens).result(PATIENCE)
         assert (engine.load(tokens), engine.lookup(tokens)) == (1, 1)
-        assert "damaged block" in str(packing.pop().message)
+        assert "damaged block" in str(warned.pop().message)
         assert engine.host_bytes == 4 * engine.block_bytes
         engine.serve(tokens)
     assert store(s, tmp_path, tokens) == 3
 
 
 @pytest.mark.parametrize("spec", [SPEC, BF16])
-def test_a_raw_block_that_is_called_packed_is_a_miss(s, tmp_path, packing, spec):
+def test_a_raw_block_that_is_called_packed_is_a_miss(s, tmp_path, warned, spec):
     assert BODY <= BF16.block_bytes <= BODY + SPILL  # So its size does not give it away.
     store(s, tmp_path, prompt("abc"), packed=False, spec=spec)
     relabel(f"encoding = {PACKED}")(tmp_path, block_files(tmp_path)[1])
     assert store(s, tmp_path, prompt("abc"), packed=False, spec=spec) == 1
-    assert "damaged block" in str(packing.pop().message)
+    assert "damaged block" in str(warned.pop().message)
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
