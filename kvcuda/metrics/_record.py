@@ -12,7 +12,7 @@ EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time
 
 @dataclass(frozen=True)
 class TransferRecord:
-    """Times are from GPU events. They are None unless the status is "ok".
+    """Times are None unless it is "ok". A Mover's are the GPU's, and a session's the host's.
 
     `nbytes` is the size of the KV, and `link_bytes` what crossed the link: less if it was packed.
     """
