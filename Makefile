@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. None needs torch or a CUDA toolkit.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 SOURCES := $(wildcard kvcuda/*/*.pyx kvcuda/*/*.pxd kernels_src/*.cu kernels_src/*.cuh \
 	kernels_src/*.h kernels_src/*.cpp)
 # It declares torch but works without, so it is installed without its dependencies.
@@ -11,14 +12,17 @@ CUDA_PYTHONS ?= 12.9.4 13.*
 DIST_TESTS ?= $(patsubst %,tests/test_%.py,process convert dlpack store table offload) \
 	tests/prefix/test_packed.py tests/test_parcel.py tests/slots/test_leases.py
 
-.PHONY: demo test lint ptx check-ptx dist check-dist clean
+.PHONY: demo test test-long lint ptx check-ptx dist check-dist clean
 .NOTPARALLEL:
 
 demo: .venv/built
 	$(BIN)/python examples/generate.py $(ARGS)
 
 test: .venv/built
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-long: .venv/built
+	$(PYTEST) --long $(ARGS)
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
