@@ -59,12 +59,6 @@ struct Thread {
   }
 };
 
-// A small grid is done sooner than the next kernel can be launched, so that must start at once.
-// Behind a larger one, the next kernel's waiting blocks would get in the way.
-INLINE void release_consumer_if_small() {
-  if (gridDim.x <= 16) release_consumer();
-}
-
 // A kernel for each index type, named <operation>_<row format>_<cache format>_<bytes of a slot>.
 #define ROW_KERNELS(name, operation, ...)                                 \
   KERNEL(name##_4, RowArgs) { operation(args, Codec{__VA_ARGS__, 4}); } \

@@ -9,7 +9,6 @@ INLINE Vector encode(const Vector& vector, Codec codec, float scale) {
 }
 
 INLINE void store(const RowArgs& args, Codec codec) {
-  release_consumer_if_small();
   const Thread at(args, codec);
   EXIT_IF_NULL(at.slot);
   wait_for_producer();

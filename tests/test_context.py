@@ -93,36 +93,63 @@ def test_a_global_capture_elsewhere_stays_valid(gpu, context, other_thread, bloc
     assert array.numpy().tolist() == [9] * 4
 
 
-# Lets its consumer start, sleeps for a millisecond, and only then copies words from src to dst.
-LATE_PRODUCER = b"""
-.version 8.2
-.target sm_90
-.address_size 64
-.visible .entry late(.param .u64 dst, .param .u64 src) {
+# Both copy a word a thread from src to dst. `late` lets its consumer start, and copies only after
+# a sleep. `early` copies before it waits for its producer, as FlashInfer's decode reads its queries.
+COPY_WORDS = """
   .reg .u32 i, word;
   .reg .u64 to, from;
-  griddepcontrol.launch_dependents;
-  nanosleep.u32 1000000;
-  nanosleep.u32 1000000;
   mov.u32 i, %tid.x;
   ld.param.u64 to, [dst];
   ld.param.u64 from, [src];
   mad.wide.u32 to, i, 4, to;
   mad.wide.u32 from, i, 4, from;
-  ld.global.u32 word, [from];
-  st.global.u32 [to], word;
+  ld.volatile.global.u32 word, [from];
+  st.volatile.global.u32 [to], word;
+"""
+NEIGHBOURS = f"""
+.version 8.2
+.target sm_90
+.address_size 64
+.visible .entry late(.param .u64 dst, .param .u64 src) {{
+  griddepcontrol.launch_dependents;
+  nanosleep.u32 1000000;
+  nanosleep.u32 1000000;
+  {COPY_WORDS}
   ret;
-}
+}}
+.visible .entry early(.param .u64 dst, .param .u64 src) {{
+  {COPY_WORDS}
+  griddepcontrol.wait;
+  ret;
+}}
 """
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, context, dtype):
+@pytest.fixture
+def launch(gpu, context):
+    """Queues a kernel of NEIGHBOURS. `early` is launched as a dependent of the kernel before it."""
     major = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
     if call(driver.cuDeviceGetAttribute, major, gpu.ordinal) < 9:
         pytest.skip("needs sm_90")
-    module = call(driver.cuModuleLoadData, LATE_PRODUCER)
-    kernel = call(driver.cuModuleGetFunction, module, b"late")
+    module = call(driver.cuModuleLoadData, NEIGHBOURS.encode())
+    kernels = {x: call(driver.cuModuleGetFunction, module, x.encode()) for x in ("late", "early")}
+
+    def launch(name, dst, src, stream):
+        dependent, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        ids = driver.CUlaunchAttributeID
+        dependent.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = int(name == "early")
+        config.gridDimX = config.gridDimY = config.gridDimZ = 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = src.nbytes // 4, 1, 1
+        config.hStream, config.attrs, config.numAttrs = stream.handle, [dependent], 1
+        arguments = (dst.ptr, src.ptr), (ctypes.c_void_p, ctypes.c_void_p)
+        call(driver.cuLaunchKernelEx, config, kernels[name], arguments, 0)
+
+    return launch
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, launch, dtype):
     spec, s = kv.CacheSpec(1, 1, 64, 16, dtype), gpu.stream()
     k, slots, scale = rows(2, spec, "bfloat16")[0], np.array([40, 7]), np.full(4, 3, "f4")
     final = put(gpu, np.frombuffer(k.tobytes() + slots.tobytes() + scale.tobytes(), np.uint8))
@@ -132,20 +159,55 @@ def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, context
     cache = kv.PagedCache(spec, 4, device=gpu, k_scale=shared[272:276].view("f4") if fp8 else 1)
     given = shared[:256].view("bfloat16").reshape(k.shape)
 
-    arguments = (shared.ptr, final.ptr), (ctypes.c_void_p, ctypes.c_void_p)
-    call(driver.cuLaunchKernel, kernel, 1, 1, 1, 72, 1, 1, 0, s.handle, arguments, 0)
+    launch("late", shared, final, s)
     cache.store(0, given, given, shared[256:272].view("int64"), stream=s)
     model.store(0, k, k, slots)
     assert_cache(cache, model, any_nan=True)
     cache.check()
 
 
-@pytest.mark.parametrize("name", ["store", "gather", "commit"])
-def test_no_global_access_comes_before_the_wait(name):
-    ptx = (files("kvcuda") / "ptx" / "sm_90" / f"{name}.ptx").read_text()
-    kernels = ptx.split(".entry ")[1:]
+@pytest.mark.parametrize("operation", ["store", "gather"])
+def test_the_next_kernel_may_read_our_producers_output_before_its_wait(gpu, launch, operation):
+    cache, s = kv.PagedCache(SPEC, 4, device=gpu), gpu.stream()
+    k, v, slots, final = put(gpu, *rows(16), np.arange(16), np.full(32, 7, "int32"))
+    ours = {
+        "store": lambda: cache.store(0, k, v, slots, stream=s),
+        "gather": lambda: cache.gather(0, slots, out=(k, v), stream=s),
+    }
+
+    def read_early(between):
+        produced, seen = (kv.zeros(32, "int32", device=gpu) for _ in range(2))
+        with gpu.capture(s) as graph:  # A graph has no events between its kernels.
+            launch("late", produced, final, s)
+            between()
+            launch("early", seen, produced, s)
+        graph.replay(stream=s)
+        s.synchronize()
+        return seen.numpy().tolist()
+
+    assert read_early(lambda: None) == [0] * 32, "the reader is not early, so this shows nothing"
+    assert read_early(ours[operation]) == [7] * 32
+
+
+def sm_90_kernels():
+    """The PTX of each kernel, by name."""
+    texts = [path.read_text() for path in (files("kvcuda") / "ptx" / "sm_90").iterdir()]
+    return {entry.split("(")[0]: entry for text in texts for entry in text.split(".entry ")[1:]}
+
+
+@pytest.mark.parametrize("operation", ["store", "gather", "commit"])
+def test_no_global_access_comes_before_the_wait(operation):
+    kernels = [ptx for name, ptx in sm_90_kernels().items() if name.startswith(operation)]
     assert kernels
-    for kernel in kernels:
-        before, _ = kernel.split("griddepcontrol.wait;")
+    for ptx in kernels:
+        before, _ = ptx.split("griddepcontrol.wait;")
         assert not re.search(r"\b(ld|ldu|st|atom|red|prefetch)\.(?!param)", before)
-    assert "ld.global.nc" not in ptx
+        assert "ld.global.nc" not in ptx
+
+
+def test_no_kernel_lets_the_next_start_before_its_wait():
+    triggering = {name: ptx for name, ptx in sm_90_kernels().items() if "launch_dependents" in ptx}
+    assert triggering
+    for name, ptx in triggering.items():
+        before, _ = ptx.split("launch_dependents", 1)
+        assert "griddepcontrol.wait;" in before, name
