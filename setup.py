@@ -1,5 +1,6 @@
 """Builds the Cython extensions. Everything else is in pyproject.toml."""
 
+import os
 from importlib.metadata import files
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from setuptools import Extension, setup
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-plt", "-Wno-unknown-pragmas"]
 FLAGS += ["-fwrapv"]  # Range checks let a difference overflow.
 FLAGS += ["-ffp-contract=off"]  # Or the host device would round differently on each machine.
+CORES = len(os.sched_getaffinity(0))
+# The host device compiles every kernel. Cython finds the headers that the other modules include.
+DEPENDS = {"_host.pyx": [str(path) for path in Path("kernels_src").glob("*.*[hu]")]}
 
 
 def folder_of(package: str, header: str) -> str:
@@ -26,16 +30,18 @@ extensions = [
             numpy.get_include(),
             folder_of("nvidia-cuda-runtime", "cuda.h"),
         ],
-        depends=[str(path) for path in Path("kernels_src").glob("*.*[hu]")],
+        depends=DEPENDS.get(source.name, []),
         extra_compile_args=FLAGS,
     )
     for source in sorted(Path("kvcuda").rglob("*.pyx"))
 ]
 
 setup(
+    options={"build_ext": {"parallel": CORES}},
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
+        nthreads=CORES,
         compiler_directives={
             "language_level": 3,
             "auto_pickle": False,
