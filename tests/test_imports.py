@@ -11,8 +11,8 @@ import pytest
 from .helpers import ROOT, run_script
 
 # Each imports only from those before it.
-LAYERS = ["core", "paged", "metrics", "offload", "slots", "prefix", "transfer", "jax", "testing"]
-LAYERS += ["cli", "__main__"]
+LAYERS = ["core", "paged", "metrics", "offload", "blocks", "slots", "stores", "prefix"]
+LAYERS += ["transfer", "jax", "testing", "cli", "__main__"]
 REQUIRED = {"cuda", "kvcuda", "ml_dtypes", "numpy"}
 CYTHON = re.compile(
     r"^[ \t]*(?:from +\S+ +c?import +(?:\([^)]*\)|(?:\\\n|.)*)|c?import +.*)", re.MULTILINE

@@ -124,7 +124,7 @@ def test_a_slow_run_ends_on_time_and_fails_as_too_short():
 
 
 def test_a_run_that_never_hits_the_disk_fails():
-    plant = "from kvcuda.prefix._disk import Disk; Disk.find = lambda *_: []"
+    plant = "from kvcuda.stores._disk import Disk; Disk.find = lambda *_: []"
     (failure,) = failures("--steps", 3, "--only", "prefix", plant=plant)
     assert "prefix had no disk tokens" in failure
 

@@ -16,7 +16,7 @@ from ..offload._packing import body_bytes, require_mapping, require_packable
 from ..paged._cache import PagedCache
 from ..slots._ledger import MAX_SLOTS, Claim
 from ..slots._tenure import Tenure
-from ._disk import Disk
+from ..stores._disk import Disk
 from ._keys import Addition, Chain, ExtrasAt, format_digest, model_digest
 from ._reader import Reader
 from ._sequence import Sequence

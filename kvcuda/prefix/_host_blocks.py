@@ -16,7 +16,7 @@ from ..offload._link import link_of
 from ..offload._mover import Mover
 from ..paged._cache import PagedCache
 from ..slots._ledger import Claim, Ledger
-from ._disk import PACKED, RAW, Pieces
+from ..stores._disk import PACKED, RAW, Pieces
 
 log = logging.getLogger("kvcuda.prefix")
 

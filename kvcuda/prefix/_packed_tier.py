@@ -22,7 +22,7 @@ from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
 from ..paged._cache import PagedCache
 from ..slots._ledger import Claim
-from ._disk import Pieces
+from ..stores._disk import Pieces
 from ._host_blocks import HostBlocks
 
 

@@ -17,7 +17,7 @@ from ..core._stream import Stream
 from ..offload._packing import require_packable
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ._disk import PACKED, RAW, Disk, Entry
+from ..stores._disk import PACKED, RAW, Disk, Entry
 from ._host_blocks import HostBlocks
 from ._tiers import Tiers
 

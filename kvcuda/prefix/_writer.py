@@ -15,7 +15,7 @@ from ..core._stream import Event, Stream
 from ..core._warn import WarnOnce
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ._disk import Disk
+from ..stores._disk import Disk
 from ._host_blocks import HostBlocks, NoRoom
 from ._tiers import Tiers
 

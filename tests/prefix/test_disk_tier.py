@@ -13,7 +13,7 @@ import pytest
 
 import kvcuda as kv
 from kvcuda.prefix import _cache, _reader, _tiers, _writer
-from kvcuda.prefix._disk import Disk
+from kvcuda.stores._disk import Disk
 from kvcuda.testing import hold
 
 from .helpers import (

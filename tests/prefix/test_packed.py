@@ -20,7 +20,7 @@ import kvcuda as kv
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.offload._spills import Spills
 from kvcuda.prefix import _tiers
-from kvcuda.prefix._disk import INDEX_NAME, PACKED, RAW, Disk
+from kvcuda.stores._disk import INDEX_NAME, PACKED, RAW, Disk
 
 from ..helpers import ROOT, canary
 from .helpers import (

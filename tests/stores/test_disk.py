@@ -24,8 +24,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvcuda.prefix import _disk_index
-from kvcuda.prefix._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk
+from kvcuda.stores import _disk_index
+from kvcuda.stores._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk
 
 SIZE = 4096
 DATA = Path(__file__).parents[1] / "data"

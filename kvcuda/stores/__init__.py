@@ -1,0 +1,1 @@
+"""Blocks by key outside the process, such as on a disk."""
