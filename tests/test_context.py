@@ -94,7 +94,7 @@ def test_a_global_capture_elsewhere_stays_valid(gpu, context, other_thread, bloc
 
 
 # Both copy a word a thread from src to dst. `late` lets its consumer start, and copies only after
-# a sleep. `early` copies before it waits for its producer, as FlashInfer's decode reads its queries.
+# a sleep. `early` copies before it waits for its producer, as FlashInfer's decode reads queries.
 COPY_WORDS = """
   .reg .u32 i, word;
   .reg .u64 to, from;
