@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import kvcuda as kv
 from kvcuda.core import _pinned
 from kvcuda.offload import _host_cache
+from kvcuda.offload._mover import queue_transfer
 from kvcuda.testing import hold
 
 from .helpers import LAYOUTS, SPEC, assert_cache, assert_same, bits, cache_pair, put, rows
@@ -204,6 +205,28 @@ def test_a_transfer_starts_after_what_its_stream_has_queued(dev, s):
         assert not retrieved.done()
     s.synchronize()
     assert bytes_in(cache, 1) == {0xCC}
+
+
+@pytest.mark.parametrize("staging_bytes", [1, 2**20])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_tiers_transfer_starts_after_its_events_only(dev, s, tmp_path, recorded, staging_bytes):
+    cache, other = kv.PagedCache(replace(SPEC, num_layers=3), 4, device=dev), dev.stream()
+    recorder = kv.Recorder(tmp_path) if recorded else None
+    mover = mover_for(cache, staging_bytes=staging_bytes, recorder=recorder)
+    with hold(s):
+        with hold(other):
+            fill(cache, 0, 0xCC, other)
+            stored = queue_transfer(mover, False, [0], [3], s, [other.record()], "low")
+            retrieved = queue_transfer(mover, True, [1], [3], s, [], "high")
+            time.sleep(0.02)
+            assert not stored.done()
+            assert not retrieved.done()
+        retrieved.synchronize()
+    assert bytes_in(cache, 1) == {0xCC}
+    if recorder:
+        recorder.flush()
+        names = sorted(path.name for path in tmp_path.iterdir())
+        assert names == ["rank_0_offload.csv", "rank_0_retrieve.csv"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..core._integers import read_int
 from ..metrics._record import TransferRecord, milliseconds_since
@@ -13,16 +13,18 @@ from ..metrics._recorder import Recorder, choose_recorder
 from ..metrics._trace import span
 from ..paged._cache import PagedCache
 from ._host_cache import HostCache
-from ._link import SLICE_BYTES, Ticket, link_of
+from ._link import SLICE_BYTES, Lane, Ticket, link_of
 from ._packing import Spillway
 from ._pipeline import Pipeline
 from ._route import Blocks, Route
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from ..core._device import Priority
     from ..core._integers import Integers
-    from ..core._stream import Event, StreamLike
+    from ..core._stream import Event, Stream, StreamLike
 
 # Layers arrive in groups: a small one first, then sixteenths, or more where the link needs larger
 # pieces. Slices start small too, since a group is held up by the slices that follow it.
@@ -30,6 +32,15 @@ LEAST_GROUP_BYTES = 64 << 10  # Of one block.
 FIRST_SLICE_BYTES = 8 << 20
 
 log = logging.getLogger("kvcuda.offload")
+
+
+class _Plan(NamedTuple):
+    """A transfer whose arguments have been checked."""
+
+    lane: Lane
+    on_gpu: Blocks
+    on_host: Blocks
+    route: Route
 
 
 class Mover:
@@ -113,48 +124,81 @@ class Mover:
         layerwise: bool,
         request_id: str | int | None,
         since: float | None,
+        after: Sequence[Event] | None = None,
     ) -> Transfer:
-        cache, host, link = self._cache, self._host, self._link
+        """Queue a transfer, and measure it. `after` is as for `_submit`."""
         waited_ms = milliseconds_since(since)
         if not (request_id is None or isinstance(request_id, str | Integral)):
             raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
-        lane = link.lane(to_cache, urgent=cache.device._read_priority(priority) < 0)
-        caller = cache.device._timeline.resolve(stream)
+        caller = self._cache.device._timeline.resolve(stream)
         caller._refuse_capture("a transfer")
-        called = link.clock.record(timing=True)
+        called = self._link.clock.record(timing=True)
         called.done()  # The host device would otherwise leave it for later.
+        plan = self._plan(to_cache, blocks, host_blocks, priority)
+        direction, count = "retrieve" if to_cache else "offload", len(plan.route)
+        record = TransferRecord(request_id, direction, "host", count * self._cache.spec.block_bytes)
+        start, layers = self._submit(plan, caller, after, layerwise, record)
+        assert start is not None
+        log.debug("queued %s of %d blocks for request %r", direction, count, request_id)
+        link_bytes = count * self._host._block_bytes
+        transfer = Transfer(
+            record, waited_ms, called, start, layers, link_bytes, plan.route.spillway, self._host
+        )
+        if self._recorder:
+            self._recorder._watch(transfer)
+        return transfer
+
+    def _plan(
+        self, to_cache: bool, blocks: Integers, host_blocks: Integers, priority: Priority
+    ) -> _Plan:
+        cache, host = self._cache, self._host
+        lane = self._link.lane(to_cache, urgent=cache.device._read_priority(priority) < 0)
         on_gpu = Blocks(blocks, "blocks", cache.num_blocks, to_cache, cache.null_block)
         on_host = Blocks(host_blocks, "host_blocks", host.num_blocks, not to_cache)
         if len(on_gpu) != len(on_host):
             raise ValueError(f"blocks has {len(on_gpu)} ids, but host_blocks has {len(on_host)}")
-        direction = "retrieve" if to_cache else "offload"
-        record = TransferRecord(request_id, direction, "host", len(on_gpu) * cache.spec.block_bytes)
-        ends = (host, on_host), (cache, on_gpu)
-        route, spills = self._route(to_cache, on_gpu, on_host, lane.slice_bytes), host._spills
-        reserved = spills.reserve(route) if spills and not to_cache else None
-        after, ticket = [caller.record()], Ticket()
+        route = self._route(to_cache, on_gpu, on_host, lane.slice_bytes)
+        return _Plan(lane, on_gpu, on_host, route)
+
+    def _submit(
+        self,
+        plan: _Plan,
+        caller: Stream,
+        after: Sequence[Event] | None,
+        layerwise: bool,
+        record: TransferRecord | None,
+    ) -> tuple[Event | None, list[Event]]:
+        """Queue a transfer to start after `after`, or with None after what `caller` has queued.
+
+        Returns its start and each layer's end. Without a `record` it is not timed: it has no start.
+        """
+        lane, on_gpu, on_host, route = plan
+        host, link, spills, timing = self._host, self._link, self._host._spills, record is not None
+        ends = (host, on_host), (self._cache, on_gpu)
+        reserved = spills.reserve(route) if spills and not lane.to_cache else None
+        awaited, ticket = [caller.record()] if after is None else [*after], Ticket()
 
         with lane.lock:
             lane.pipeline.reserve(route)
             with link.lock:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
-                earlier = link.book(lane, ticket, *(ends if to_cache else ends[::-1]))
+                earlier = link.book(lane, ticket, *(ends if lane.to_cache else ends[::-1]))
                 if spills and reserved:
                     spills.book(reserved)
                 elif spills:
                     spills.lend(route)
             ended = None
             try:
-                after += filter(None, map(Ticket.wait_until_queued, earlier))
-                start = lane.pipeline.begin(route, after)
-                layers = self._queue(lane.pipeline, route, layerwise)
+                awaited += filter(None, map(Ticket.wait_until_queued, earlier))
+                start = lane.pipeline.begin(route, awaited, timing)
+                layers = self._queue(lane.pipeline, route, layerwise, timing)
                 ticket.end = ended = layers[-1]
             except BaseException:
-                if self._recorder:
+                if self._recorder and record:
                     self._recorder._watch(replace(record, status="failed"))
                 # Part of it may be queued. Later transfers and the caller's stream come after that.
-                lane.pipeline.begin(route, after)
+                lane.pipeline.begin(route, awaited, timing=False)
                 ticket.end = lane.pipeline.reach(route, timing=False)
                 caller.wait(ticket.end)
                 raise
@@ -162,14 +206,7 @@ class Mover:
                 if spills and reserved:
                     spills.watch(reserved, ended)
                 ticket.queueing.release()
-        log.debug("queued %s of %d blocks for request %r", direction, len(route), request_id)
-        link_bytes = len(route) * host._block_bytes
-        transfer = Transfer(
-            record, waited_ms, called, start, layers, link_bytes, route.spillway, host
-        )
-        if self._recorder:
-            self._recorder._watch(transfer)
-        return transfer
+        return start, layers
 
     def _route(self, to_cache: bool, on_gpu: Blocks, on_host: Blocks, slice_bytes: int) -> Route:
         host, num_layers = self._host, self._cache.spec.num_layers
@@ -190,7 +227,9 @@ class Mover:
             route.spillway = Spillway(host.device._pool, len(route), written=False)
         return route
 
-    def _queue(self, pipeline: Pipeline, route: Route, layerwise: bool) -> list[Event]:
+    def _queue(
+        self, pipeline: Pipeline, route: Route, layerwise: bool, timing: bool
+    ) -> list[Event]:
         """Returns the event of each layer."""
         spec = self._cache.spec
         total, layer_bytes = spec.num_layers, self._host._block_bytes // spec.num_layers
@@ -202,5 +241,29 @@ class Mover:
                 size = min(size if first else max(1, total // 32), total - first)
                 most_bytes = max(FIRST_SLICE_BYTES, first * layer_bytes * len(route) // 2)
             pipeline.move(route, first, first + size, most_bytes)
-            layers += [pipeline.reach(route, timing=first + size == total)] * size
+            layers += [pipeline.reach(route, timing and first + size == total)] * size
         return layers
+
+
+def queue_transfer(
+    mover: Mover,
+    to_cache: bool,
+    blocks: Integers,
+    host_blocks: Integers,
+    stream: Stream,
+    after: Sequence[Event],
+    priority: Priority,
+) -> Event:
+    """A retrieve or an offload for the prefix cache's tiers. Returns the event of its end.
+
+    It starts after `after`, and not after what `stream` has queued: `stream` is only made to wait
+    if queueing fails half way. It also follows earlier transfers on the same blocks of the mover's
+    own two caches. The caller orders it against other caches that share their memory.
+    """
+    with span("retrieve" if to_cache else "offload"):
+        if mover._recorder:
+            given = to_cache, blocks, host_blocks, stream, priority
+            return mover._move(*given, False, None, None, after).event
+        stream._refuse_capture("a transfer")
+        plan = mover._plan(to_cache, blocks, host_blocks, priority)
+        return mover._submit(plan, stream, after, False, None)[1][-1]

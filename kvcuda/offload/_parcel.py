@@ -140,7 +140,7 @@ def _move(
         route.spillway = Spillway(device._pool, 1, not to_cache, buffer[least:most])
     with lane.lock:
         lane.pipeline.reserve(route)
-        lane.pipeline.begin(route, [])
+        lane.pipeline.begin(route, [], timing=False)
         try:
             lane.pipeline.move(route, layers.start, layers.stop, lane.slice_bytes)
         except BaseException:

@@ -30,6 +30,7 @@ cdef class Pipeline:
     cdef Stream stream, other  # Whose turn it is, and whose it is not.
     cdef View staging, other_staging
     cdef Event end, other_end  # Of their last slices.
+    cdef Event start  # Of this transfer, until the other stream has been made to wait for it.
 
     def __init__(self, device, bint to_cache, int priority):
         self.pool, self.to_cache = device._pool, to_cache
@@ -48,15 +49,17 @@ cdef class Pipeline:
         staging.allocate_flat(self.pool, nbytes, as_dtype(np.uint8), DEVICE)
         return staging
 
-    def begin(self, Route route, list after):
-        """Start a transfer once these events have completed, and return that moment."""
+    def begin(self, Route route, list after, bint timing):
+        """Start a transfer after these events. With `timing`, return that moment as an event."""
         for event in after:
             self.stream.follow(event)
         if route.spillway is not None:
             route.spillway.begin(self.stream)
-        start = self.stream.record(timing=True)
-        self.other.follow(start)
-        return start
+        is_one_slice = (
+            route.block_bytes * len(route) <= route.slice_bytes and len(route) <= MAX_STAGED_BLOCKS
+        )
+        self.start = self.stream.record(timing=timing) if timing or not is_one_slice else None
+        return self.start if timing else None
 
     def reach(self, Route route, bint timing):
         """An event that completes once all that this pipeline was given has."""
@@ -84,6 +87,9 @@ cdef class Pipeline:
                 )
 
     cdef int take_turns(self) except -1:
+        if self.start is not None:
+            self.other.follow(self.start)
+            self.start = None
         self.end, self.other_end = self.other_end, self.end
         self.stream, self.other = self.other, self.stream
         self.staging, self.other_staging = self.other_staging, self.staging
