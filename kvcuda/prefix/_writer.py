@@ -15,7 +15,7 @@ from ..core._stream import Event, Stream
 from ..core._warn import WarnOnce
 from ..offload._transfer import POLL_SECONDS
 from ..slots._ledger import Claim
-from ..stores._disk import Disk
+from ..stores._disk import Disk, Write
 from ._host_blocks import HostBlocks, NoRoom
 from ._tiers import Tiers
 
@@ -118,7 +118,8 @@ class Writer:
             _sleep_until(ready)
             with self._tiers.lock:
                 blocks = list(map(host.pieces, claim.slots()))
-            return self._disk.write(job.keys, depth, blocks, host.encoding) if blocks else 0
+            write = Write(job.keys, depth, blocks, host.encoding)
+            return self._disk.write([write])[0] if blocks else 0
         finally:
             claim.release()
 

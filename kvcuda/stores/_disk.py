@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import sqlite3
 import tempfile
 import zlib
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
 from ._disk_files import BlockFiles, Pieces, size_of
 from ._disk_index import PACKED, RAW, CorruptIndex, Entry, Index, Tables, UnknownFormat
 
-__all__ = ["PACKED", "RAW", "Disk", "Entry", "Pieces"]
+__all__ = ["PACKED", "RAW", "Disk", "Entry", "Pieces", "Write"]
 
 INDEX_NAME = "kvcuda.sqlite"
 BLOCKS_NAME = "kvcuda-blocks"
@@ -27,11 +27,31 @@ FAILURES = OSError, sqlite3.OperationalError, UnknownFormat
 PASSING_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETIMEDOUT
 
 
+class Write(NamedTuple):
+    """Store `blocks[i]` as `keys[first + i]`."""
+
+    keys: Sequence[bytes]
+    first: int
+    blocks: Sequence[Pieces]
+    encoding: int
+
+
+class _Block(NamedTuple):
+    """One block of a `Write`."""
+
+    key: bytes
+    parent: bytes | None
+    pieces: Pieces
+    size: int
+    encoding: int
+
+
 class Disk:
     """Stores blocks by key, each only while its parent is stored. Any thread may call it.
 
-    `keys` is a prompt's chain from its first block on. Once open, it raises for no I/O error: a
-    lookup or read misses, and a write stores less.
+    A chain is a prompt's keys from its first block on; a block with no parent is a chain of one.
+    Another thread may append to a chain during a call. Once open, a disk raises for no I/O error:
+    a lookup or read misses, and a write stores less.
     """
 
     def __init__(self, folder: str | os.PathLike[str], budget_bytes: int, block_bytes: int) -> None:
@@ -56,18 +76,35 @@ class Disk:
     def nbytes(self) -> int:
         """What the blocks of all processes take, with those being written."""
         with self._missing_on_failure(), self._index.reading() as tables:
-            return tables.nbytes()
+            return tables.live_bytes()
         return 0
 
     def depth(self, keys: Sequence[bytes], count: int, *, used: bool = False) -> int:
-        """How many of `keys[:count]` are stored. With `used`, it waits to mark them as used."""
-        depth = 0
+        """`depths` for one chain."""
+        return self.depths([(keys, count)], used=used)[0]
+
+    def depths(
+        self, chains: Sequence[tuple[Sequence[bytes], int]], *, used: bool = False
+    ) -> list[int]:
+        """For each `(keys, count)`, how many of `keys[:count]` are stored.
+
+        With `used`, it waits to mark them as used.
+        """
+        depths = [0] * len(chains)
         with self._missing_on_failure(), self._index.reading() as tables:
-            depth = tables.depth(keys, min(count, len(keys)))
-        if used and depth:
+            depths = tables.depths([(keys, min(count, len(keys))) for keys, count in chains])
+        if used and any(depths):
+            last = [keys[n - 1] for (keys, _), n in zip(chains, depths, strict=True) if n]
             with self._noting_failure(*FAILURES), self._changing() as tables:
-                tables.touch(keys[depth - 1])
-        return depth
+                tables.touch(last, now=tables.tick(1)[0])
+        return depths
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Whether each key is stored. They need not form a chain."""
+        stored: dict[bytes, int] = {}
+        with self._missing_on_failure(), self._index.reading() as tables:
+            stored = tables.numbers(keys)
+        return [key in stored for key in keys]
 
     def find(self, keys: Sequence[bytes]) -> list[Entry]:
         """The entries of `keys`, which may start mid-chain, up to the first that is absent."""
@@ -103,60 +140,92 @@ class Disk:
             self._tidy()
         return False
 
-    def write(
-        self, keys: Sequence[bytes], first: int, blocks: Sequence[Pieces], encoding: int
-    ) -> int:
-        """Stores `blocks[i]` as `keys[first + i]`. Returns how many leading ones are now stored."""
-        depth, sizes = first, list(map(size_of, blocks))
+    def write(self, writes: Sequence[Write]) -> list[int]:
+        """Returns for each write how many of its leading blocks are now stored.
+
+        The whole call takes two transactions. Writes may repeat keys, and one's parent may come
+        from an earlier one. Where the budget is too small for all, the earlier ones go first.
+        """
+        chains = list(map(_blocks_of, writes))
+        blocks = [block for chain in chains for block in chain]
+        keys = [keys[first - 1] for keys, first, _, _ in writes if first]
+        keys += [block.key for block in blocks]
+        if not keys:
+            return [0] * len(writes)
+        stored: Container[bytes] = ()
         with self._noting_failure(*FAILURES), ExitStack() as until_published:
-            depth, numbers = self._reserve(keys, first, sizes, until_published)
-            written = []
-            with self._noting_failure(OSError):
-                for i, number in enumerate(numbers, depth):
-                    self._files.write(number, block := blocks[i - first])
-                    crc = _checksum(keys[i], encoding, block)
-                    written.append(Entry(keys[i], number, size_of(block), encoding, crc))
-            if numbers:
-                depth = self._publish(keys, depth, numbers, written)
-        return max(depth - first, 0)
+            stored, reserved, evicted = self._reserve(keys, blocks, until_published)
+            if reserved or evicted:
+                removed, written = self._write_files(reserved, evicted)
+                stored = self._publish(keys, reserved, written, removed)
+        return [_count_stored(chain, stored) for chain in chains]
 
     def close(self) -> None:
         self._index.close()
 
     def _reserve(
-        self, keys: Sequence[bytes], first: int, sizes: list[int], until_published: ExitStack
-    ) -> tuple[int, range]:
-        """The chain's depth, and file numbers for as many of its next blocks as there is room."""
-        while True:
-            with self._changing() as tables:
-                self._sweep(tables)
-                depth = tables.depth(keys, first + len(sizes))
-                if depth < first:
-                    return depth, range(0)
-                parent = keys[depth - 1] if depth else None
-                wanted = sizes[depth - first :]
-                free_bytes = self._budget_bytes - tables.nbytes()
-                if tables.evict(sum(wanted) - free_bytes, spare=parent):
-                    continue  # Commit before their files go, or a kill would look like damage.
-                if parent is not None:
-                    tables.touch(parent)
+        self, keys: list[bytes], blocks: list[_Block], until_published: ExitStack
+    ) -> tuple[Container[bytes], dict[int, _Block], list[int]]:
+        """Makes room for the new blocks, and evicts none of `keys`.
+
+        Returns the keys that are stored, the blocks to write by their numbers, and the numbers of
+        the evicted files. Those go only after the commit, or a kill would look like damage.
+        """
+        with self._changing() as tables:
+            self._sweep(tables)
+            stored = tables.numbers(keys)
+            wanted = _new_blocks(blocks, stored)
+            free_bytes = self._budget_bytes - tables.nbytes()
+            now, *numbers = tables.tick(1 + len(wanted))
+            tables.touch(list(stored), now)
+            lacking_bytes = sum(block.size for block in wanted) - free_bytes
+            evicted = tables.evict(lacking_bytes, spare_used=now)
+            fitting = _new_blocks(wanted, stored, free_bytes + sum(evicted.values()))
+            reserved = dict(zip(numbers, fitting, strict=False))
+            if reserved:
                 until_published.enter_context(self._files.writing())
-                count = bisect_right(list(accumulate(wanted)), free_bytes)
-                return depth, tables.reserve(wanted[:count])
+                tables.reserve([(number, block.size) for number, block in reserved.items()])
+        return stored, reserved, list(evicted)
+
+    def _write_files(
+        self, reserved: dict[int, _Block], evicted: list[int]
+    ) -> tuple[list[int], dict[bytes, Entry]]:
+        """Replaces the evicted files by the reserved ones, up to the first error.
+
+        Returns the evicted numbers whose files are gone, and the entries of the whole new files.
+        """
+        removed, written = [], {}
+        with self._noting_failure(OSError):
+            self._files.remove(evicted)  # First, so that the files never exceed the budget.
+            removed = evicted
+            for number, (key, _, pieces, size, encoding) in reserved.items():
+                self._files.write(number, pieces)
+                written[key] = Entry(key, number, size, encoding, _checksum(key, encoding, pieces))
+        self._files.remove(list(reserved)[len(written) :])  # At once: the index may need the space.
+        return removed, written
 
     def _publish(
-        self, keys: Sequence[bytes], start: int, numbers: range, written: list[Entry]
-    ) -> int:
-        """Ends the reservation of `numbers`, made for `keys[start:]`. Returns the chain's depth."""
-        self._files.remove(numbers[len(written) :])  # At once: the index may need the space.
+        self,
+        keys: list[bytes],
+        reserved: dict[int, _Block],
+        written: dict[bytes, Entry],
+        removed: list[int],
+    ) -> Container[bytes]:
+        """Ends the reservation, and returns those of `keys` that are now stored."""
         with self._changing() as tables:
-            # Meanwhile others may have stored these keys, evicted the parent or replaced the index.
-            depth = tables.depth(keys, start + len(numbers))
-            can_publish = depth >= start and tables.is_reserved(numbers[0])
-            chain = written[depth - start :] if can_publish else []
-            tables.publish(keys[depth - 1] if depth else None, chain)
-            self._remove(tables, list(set(numbers) - {entry.number for entry in chain}))
-        return depth + len(chain)
+            # Meanwhile others may have stored these keys, evicted a parent or replaced the index.
+            stored = tables.numbers(keys)
+            rows = []
+            if written and tables.is_reserved(next(iter(reserved))):
+                whole = (block for block in reserved.values() if block.key in written)
+                for key, parent, *_ in _new_blocks(whole, stored):
+                    rows.append((written[key], None if parent is None else stored[parent]))
+                    stored[key] = written[key].number
+            tables.publish(rows)
+            unused = list(reserved.keys() - stored.values())
+            self._files.remove(unused)
+            tables.release(removed + unused)
+        return stored
 
     def _tidy(self) -> None:
         """Removes the files of dropped blocks, and evicts down to the budget."""
@@ -164,15 +233,15 @@ class Disk:
         while evicted:
             with self._changing() as tables:
                 self._sweep(tables)
-                evicted = tables.evict(tables.nbytes() - self._budget_bytes, spare=None)
+                evicted = bool(tables.evict(tables.nbytes() - self._budget_bytes, spare_used=None))
 
     def _sweep(self, tables: Tables) -> None:
         """Removes the files of dropped blocks, and those that killed writers left."""
-        self._remove(tables, tables.loose(reserved_too=not self._files.has_writers()))
-
-    def _remove(self, tables: Tables, numbers: list[int]) -> None:
-        self._files.remove(numbers)
-        tables.release(numbers)
+        loose = tables.loose()
+        if any(loose.values()) and self._files.has_writers():
+            loose = {number: reserved for number, reserved in loose.items() if not reserved}
+        self._files.remove(loose)
+        tables.release(list(loose))
 
     @contextmanager
     def _changing(self) -> Iterator[Tables]:
@@ -214,6 +283,32 @@ class Disk:
         except OSError as error:
             cause = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
             raise OSError(error.errno, f"cannot store blocks in {self._folder}: {cause}") from error
+
+
+def _blocks_of(write: Write) -> list[_Block]:
+    keys, first, blocks, encoding = write
+    return [
+        _Block(keys[i], keys[i - 1] if i else None, pieces, size_of(pieces), encoding)
+        for i, pieces in enumerate(blocks, first)
+    ]
+
+
+def _new_blocks(
+    blocks: Iterable[_Block], stored: Container[bytes], free_bytes: float = math.inf
+) -> list[_Block]:
+    """Those that can be added in this order: each is absent, fits, and has its parent by then."""
+    new: dict[bytes, _Block] = {}
+    for block in blocks:
+        is_absent = block.key not in stored and block.key not in new
+        has_parent = block.parent is None or block.parent in stored or block.parent in new
+        if is_absent and has_parent and block.size <= free_bytes:
+            new[block.key] = block
+            free_bytes -= block.size
+    return list(new.values())
+
+
+def _count_stored(chain: list[_Block], stored: Container[bytes]) -> int:
+    return next((i for i, block in enumerate(chain) if block.key not in stored), len(chain))
 
 
 def _checksum(key: bytes, encoding: int, block: Pieces) -> int:

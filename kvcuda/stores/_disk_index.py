@@ -7,16 +7,17 @@ import secrets
 import sqlite3
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 APPLICATION_ID = int.from_bytes(b"KVCU")
 VERSION = 2
 READ_WAIT_SECONDS = 0.2  # A reader waits only while a writer commits.
 WRITE_WAIT_SECONDS = 10.0
-KEYS_PER_QUERY = 512
+VALUES_PER_STATEMENT = 896  # SQLite before 3.32 binds at most 999.
+ROWS_PER_STATEMENT = VALUES_PER_STATEMENT // 8  # The widest table has 8 columns.
 RAW, PACKED = 0, 1  # Encodings.
 
 SCHEMA = (
@@ -54,6 +55,7 @@ FROM_VERSION_1 = (
     f"PRAGMA user_version = {VERSION}",
 )
 
+T = TypeVar("T")
 log = logging.getLogger("kvcuda.prefix")
 
 
@@ -198,24 +200,44 @@ class Tables:
         self.is_new = is_new
 
     def nbytes(self) -> int:
-        return self._state("nbytes")
+        return self._integer("SELECT nbytes FROM state")
+
+    def live_bytes(self) -> int:
+        """`nbytes` without the files that await removal, whose room a writer may have reserved."""
+        return self._integer(
+            "SELECT nbytes - (SELECT ifnull(sum(size), 0) FROM loose WHERE NOT reserved) FROM state"
+        )
 
     def number(self, key: bytes) -> int | None:
         row = self._db.execute("SELECT number FROM blocks WHERE key = ?", [key]).fetchone()
         return None if row is None else int(row[0])
 
-    def depth(self, keys: Sequence[bytes], count: int) -> int:
-        if count == 0 or self.number(keys[0]) is None:
-            return 0
-        return bisect_left(keys, True, 1, count, key=lambda key: self.number(key) is None)
+    def numbers(self, keys: Sequence[bytes]) -> dict[bytes, int]:
+        """The numbers of those keys that are stored."""
+        return dict(self._for_values("SELECT key, number FROM blocks WHERE key IN ({})", keys))
+
+    def depths(self, chains: Sequence[tuple[Sequence[bytes], int]]) -> list[int]:
+        """One query settles every chain that is absent, whole, or lacks only its last block."""
+        probes = [keys[i] for keys, n in chains for i in {0, n - 2, n - 1} if 0 <= i < n]
+        stored = self.numbers(probes)
+
+        def depth(keys: Sequence[bytes], count: int) -> int:
+            if count <= 0 or keys[0] not in stored:
+                return 0
+            if keys[count - 1] in stored:
+                return count
+            if keys[count - 2] in stored:
+                return count - 1
+            return bisect_left(keys, True, 1, count - 2, key=lambda key: self.number(key) is None)
+
+        return [depth(keys, count) for keys, count in chains]
 
     def find(self, keys: Sequence[bytes]) -> list[Entry]:
+        query = """SELECT key, number, CAST(size AS INTEGER), encoding, crc FROM blocks
+            WHERE key IN ({})"""
         entries: list[Entry] = []
-        for start in range(0, len(keys), KEYS_PER_QUERY):
-            some = keys[start : start + KEYS_PER_QUERY]
-            query = f"""SELECT key, number, CAST(size AS INTEGER), encoding, crc FROM blocks
-                WHERE key IN ({",".join("?" * len(some))})"""
-            rows = {row[0]: row for row in self._db.execute(query, some)}
+        for some in _batches(keys, VALUES_PER_STATEMENT):
+            rows = {row[0]: row for row in self._for_values(query, some)}
             for key in some:
                 if key not in rows:
                     return entries
@@ -228,37 +250,48 @@ class Tables:
             (SELECT ifnull(sum(size), 0) FROM blocks) + (SELECT ifnull(sum(size), 0) FROM loose)"""
         )
 
-    def touch(self, key: bytes) -> None:
-        """Marks a block as used. Its ancestors inherit that by the time they are leaves."""
-        self._db.execute("UPDATE blocks SET used = ? WHERE key = ?", [self._tick(1)[0], key])
+    def tick(self, count: int) -> range:
+        """Values of the clock that nothing has had yet, for file numbers and times of use."""
+        clock = self._integer("SELECT clock FROM state")
+        self._db.execute("UPDATE state SET clock = clock + ?", [count])
+        return range(clock, clock + count)
 
-    def reserve(self, sizes: Sequence[int]) -> range:
-        numbers = self._tick(len(sizes))
-        self._db.executemany("INSERT INTO loose VALUES (?, ?, 1)", zip(numbers, sizes, strict=True))
-        return numbers
+    def touch(self, keys: Sequence[bytes], now: int) -> None:
+        """Marks blocks as used. Their ancestors inherit that by the time they are leaves."""
+        self._for_values("UPDATE blocks SET used = ? WHERE key IN ({})", keys, now)
+
+    def reserve(self, files: Sequence[tuple[int, int]]) -> None:
+        """Adds a row for each number and size."""
+        self._insert("loose", [(number, size, 1) for number, size in files])
 
     def is_reserved(self, number: int) -> bool:
         query = "SELECT 1 FROM loose WHERE number = ? AND reserved"
         return self._db.execute(query, [number]).fetchone() is not None
 
-    def publish(self, parent_key: bytes | None, chain: Sequence[Entry]) -> None:
-        parent = None if parent_key is None else self.number(parent_key)
-        used = self._tick(1)[0]
-        for key, number, size, encoding, crc in chain:
-            row = number, key, parent, size, crc, used, encoding
-            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, 0, ?)", row)
-            parent = number
+    def publish(self, blocks: Sequence[tuple[Entry, int | None]]) -> None:
+        """Adds each entry under its parent's number. Parents must come before their children."""
+        # A number is the clock at the block's reservation, so it also serves as `used`.
+        rows = [
+            (number, key, parent, size, crc, number, 0, encoding)
+            for (key, number, size, encoding, crc), parent in blocks
+        ]
+        self._insert("blocks", rows)
 
-    def evict(self, nbytes: int, spare: bytes | None) -> bool:
-        """Drops the least recently used leaves, up to `nbytes`. Returns whether there were any."""
+    def evict(self, nbytes: int, spare_used: int | None) -> dict[int, int]:
+        """Drops the least recently used leaves until `nbytes` are free. Returns sizes by number.
+
+        It spares the blocks that were touched at `spare_used`, and so their ancestors.
+        """
         query = """SELECT number, CAST(size AS INTEGER) FROM blocks
-            WHERE children = 0 AND key IS NOT ? ORDER BY used LIMIT 1"""
-        freed = 0
-        while freed < nbytes and (leaf := self._db.execute(query, [spare]).fetchone()):
-            if not self._db.execute("DELETE FROM blocks WHERE number = ?", leaf[:1]).rowcount:
+            WHERE children = 0 AND used IS NOT ? ORDER BY used LIMIT 1"""
+        sizes = {}
+        while nbytes > 0 and (leaf := self._db.execute(query, [spare_used]).fetchone()):
+            number, size = leaf
+            if not self._db.execute("DELETE FROM blocks WHERE number = ?", [number]).rowcount:
                 raise sqlite3.DatabaseError("a leaf has no row")
-            freed += leaf[1]
-        return freed > 0
+            sizes[number] = size
+            nbytes -= size
+        return sizes
 
     def drop(self, number: int) -> None:
         """Drops a block and its descendants."""
@@ -269,20 +302,37 @@ class Tables:
         family = self._db.execute(query, [number]).fetchall()
         self._db.executemany("DELETE FROM blocks WHERE number = ?", reversed(family))
 
-    def loose(self, reserved_too: bool) -> list[int]:
-        query = "SELECT number FROM loose WHERE ? OR NOT reserved"
-        return [number for (number,) in self._db.execute(query, [reserved_too])]
+    def loose(self) -> dict[int, bool]:
+        """Whether each loose file is reserved, by number."""
+        return dict(self._db.execute("SELECT number, reserved FROM loose"))
 
-    def release(self, numbers: Iterable[int]) -> None:
-        self._db.executemany("DELETE FROM loose WHERE number = ?", zip(numbers))
+    def release(self, numbers: Sequence[int]) -> None:
+        self._for_values("DELETE FROM loose WHERE number IN ({})", numbers)
 
-    def _state(self, column: str) -> int:
-        row = self._db.execute(f"SELECT {column} FROM state").fetchone()
+    def _integer(self, query: str) -> int:
+        row = self._db.execute(query).fetchone()
         if row is None or not isinstance(row[0], int):
-            raise sqlite3.DatabaseError(f"state.{column} is not a number")
+            raise sqlite3.DatabaseError(f"{query} gives no integer")
         return row[0]
 
-    def _tick(self, count: int) -> range:
-        clock = self._state("clock")
-        self._db.execute("UPDATE state SET clock = clock + ?", [count])
-        return range(clock, clock + count)
+    def _for_values(self, statement: str, values: Sequence[object], *first: object) -> list[Any]:
+        """Runs a statement with `values` in place of its `{}`, after the parameters `first`."""
+        rows = []
+        for some in _batches(values, VALUES_PER_STATEMENT):
+            rows += self._db.execute(statement.format(_marks(some)), [*first, *some]).fetchall()
+        return rows
+
+    def _insert(self, table: str, rows: Sequence[tuple[object, ...]]) -> None:
+        """Many rows a statement, since `executemany` gives up the GIL for each row."""
+        for some in _batches(rows, ROWS_PER_STATEMENT):
+            marks = ",".join([f"({_marks(some[0])})"] * len(some))
+            values = [value for row in some for value in row]
+            self._db.execute(f"INSERT INTO {table} VALUES {marks}", values)
+
+
+def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ",".join("?" * len(values))

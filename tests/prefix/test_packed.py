@@ -221,7 +221,7 @@ def test_a_spill_is_not_moved_while_the_disk_is_given_it(s, tmp_path, monkeypatc
 
     with Engine(s, host=8, disk=tmp_path, policy="lru") as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(Disk, "write", Mock(return_value=0))
+            patch.setattr(Disk, "write", Mock(return_value=[0]))
             for name in "ABCDEF":
                 engine.serve(prompt(name))
         monkeypatch.setattr(Disk, "write", write)

@@ -1,6 +1,4 @@
 import errno
-import hashlib
-import logging
 import multiprocessing
 import os
 import random
@@ -14,68 +12,34 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from fcntl import F_GETFL, fcntl
 from pathlib import Path
-from unittest.mock import Mock
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcuda.stores import _disk_index
-from kvcuda.stores._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk
+from kvcuda.stores._disk import BLOCKS_NAME, INDEX_NAME, PACKED, RAW, Disk, Write
 
-SIZE = 4096
-DATA = Path(__file__).parents[1] / "data"
+from .helpers import (
+    SIZE,
+    before_call,
+    buffer,
+    chain,
+    content,
+    into,
+    limited,
+    load,
+    on_disk,
+    one_warning,
+    path_of,
+    put,
+    sql,
+)
+
 SPAWN = multiprocessing.get_context("spawn")
-
-
-def chain(names):
-    """One key for each element of `names`."""
-    keys = [b""]
-    for name in names:
-        keys.append(hashlib.sha256(keys[-1] + str(name).encode()).digest())
-    return keys[1:]
-
-
-def buffer(size=SIZE, offset=0):
-    raw = np.full(size + 8192, 0xA5, np.uint8)
-    start = -raw.ctypes.data % 4096 + offset
-    return raw[start : start + size]
-
-
-def content(key, size=SIZE, offset=0):
-    block = buffer(size, offset)
-    block[:] = np.frombuffer(hashlib.shake_128(key).digest(size), np.uint8)
-    return block
-
-
-def put(disk, keys, first=0, size=SIZE, encoding=RAW):
-    return disk.write(keys, first, [[content(key, size)] for key in keys[first:]], encoding)
-
-
-def into(*pieces):
-    return lambda encoding, size: pieces
-
-
-def load(disk, keys, size=None):
-    """How many leading blocks load. Each that does must be exact."""
-    entries = disk.find(keys)
-    for i, entry in enumerate(entries):
-        if not disk.read(entry, into(out := buffer(size or entry.size))):
-            return i
-        assert out.tobytes() == content(keys[i], len(out)).tobytes()
-    return len(entries)
-
-
-def path_of(folder, entry):
-    return folder / BLOCKS_NAME / f"{entry.number:016x}.kv"
-
-
-def on_disk(folder):
-    return sum(path.stat().st_size for path in (folder / BLOCKS_NAME).glob("*.kv"))
 
 
 def takes_o_direct(folder):
@@ -84,67 +48,6 @@ def takes_o_direct(folder):
     except OSError:
         return False
     return True
-
-
-def sql(folder, statement):
-    with closing(sqlite3.connect(folder / INDEX_NAME, isolation_level=None)) as db:
-        return db.execute(statement).fetchall()
-
-
-@contextmanager
-def one_warning(match):
-    with pytest.warns(RuntimeWarning, match=match) as caught:
-        yield
-    assert len(caught) == 1
-
-
-@contextmanager
-def limited(which, limit):
-    before = resource.getrlimit(which)
-    resource.setrlimit(which, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(which, before)
-
-
-def before_call(patch, name, nth, action):
-    """Runs `action` with the arguments of the nth call of os.`name`, just before that call."""
-    real, calls = getattr(os, name), []
-
-    def wrapper(*args):
-        calls.append(None)
-        if len(calls) == nth:
-            action(*args)
-        return real(*args)
-
-    patch(os, name, wrapper)
-
-
-@pytest.fixture(autouse=True)
-def no_other_warnings():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        yield
-    assert [str(w.message) for w in caught if w.category is RuntimeWarning] == []
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "a store?#%41"
-
-
-@pytest.fixture
-def open_disk(folder):
-    disks = []
-
-    def open_disk(blocks=10, size=SIZE):
-        disks.append(Disk(folder, blocks * size, size))
-        return disks[-1]
-
-    yield open_disk
-    for disk in disks:
-        disk.close()
 
 
 @pytest.fixture
@@ -170,7 +73,7 @@ def test_round_trip(open_disk, folder, monkeypatch, size, offset, direct):
     keys, opened, real = chain("abc"), [], os.open
     disk = open_disk(size=size)
     monkeypatch.setattr(os, "open", lambda *args: opened.append(args) or real(*args))
-    assert disk.write(keys, 0, [[content(key, size, offset)] for key in keys], RAW) == 3
+    assert disk.write([Write(keys, 0, [[content(key, size, offset)] for key in keys], RAW)]) == [3]
     disk.close()
     monkeypatch.undo()
     assert any(args[1] & os.O_DIRECT for args in opened) == direct
@@ -201,7 +104,7 @@ def test_a_block_in_pieces_passes_the_page_cache_by(open_disk, folder, monkeypat
         monkeypatch.setattr(os, name, spy(name, getattr(os, name)))
     block = [content(bytes(i), nbytes, offset) for i, nbytes in enumerate(sizes)]
     out = [buffer(nbytes, offset) for nbytes in sizes]
-    assert disk.write([key], 0, [block], PACKED) == 1
+    assert disk.write([Write([key], 0, [block], PACKED)]) == [1]
     [entry] = disk.find([key])
     assert (entry.size, entry.encoding, disk.read(entry, into(*out))) == (size, PACKED, True)
     assert b"".join(out) == b"".join(block) == path_of(folder, entry).read_bytes()
@@ -267,45 +170,6 @@ def test_no_memory_to_read_into_loses_nothing_but_an_impossible_size_is_damage(o
         assert (read(ValueError), load(disk, keys)) == (False, 1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_version_of_the_format_stays_readable(open_disk, folder, caplog, version):
-    shutil.copytree(DATA / f"disk_v{version}", folder)
-    with caplog.at_level(logging.INFO, "kvcuda.prefix"):
-        disk, _ = open_disk(5, 64), open_disk(5, 64)
-    assert caplog.text.count("from format version 1 to 2") == (version == 1)
-    assert sql(folder, "PRAGMA user_version") == [(2,)]
-    last = RAW if version == 1 else PACKED
-    assert [entry.encoding for entry in disk.find(chain("abc"))] == [RAW, RAW, last]
-    assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (3, 2, 256)
-    assert put(disk, chain("yz"), size=64) == 2
-    assert (load(disk, chain("abc"), 64), load(disk, chain("ax"), 64), disk.nbytes) == (2, 2, 320)
-
-
-def test_a_migrated_index_is_like_a_new_one(open_disk, folder, tmp_path):
-    shutil.copytree(DATA / "disk_v1", folder)
-    open_disk()
-    Disk(new := tmp_path / "new", SIZE, SIZE).close()
-    for query in "PRAGMA table_info(blocks)", "SELECT type, name FROM sqlite_master":
-        assert sql(folder, query) == sql(new, query)
-
-
-def test_a_migration_that_fails_changes_nothing_and_is_tried_again(open_disk, folder, monkeypatch):
-    shutil.copytree(DATA / "disk_v1", folder)
-    before = (folder / INDEX_NAME).read_bytes()
-    with monkeypatch.context() as patch, one_warning("dropping writes.*No space"):
-        patch.setattr(_disk_index.Tables, "recount", Mock(side_effect=OSError("No space left")))
-        disk = open_disk()
-    assert (load(disk, chain("abc")), (folder / INDEX_NAME).read_bytes()) == (0, before)
-    assert (put(disk, chain("z")), load(disk, chain("abc"))) == (1, 3)
-
-
-def test_many_open_a_folder_of_version_1_at_once(open_disk, folder):
-    shutil.copytree(DATA / "disk_v1", folder)
-    with ThreadPoolExecutor(4) as pool:
-        disks = list(pool.map(open_disk, [10] * 4))
-    assert [load(disk, chain("abc")) for disk in disks] == [3] * 4
-
-
 def test_everything_is_private(open_disk, folder):
     umask = os.umask(0)
     try:
@@ -364,7 +228,8 @@ def test_each_block_counts_at_its_own_size(open_disk, folder):
     disk, keys, sizes = open_disk(3), chain("abcde"), [3000, 4200, 3000, 2089, 1]
     put(disk, chain("x"))
     blocks = [[content(key, size)] for key, size in zip(keys, sizes, strict=True)]
-    assert disk.write(keys, 0, blocks, PACKED) == load(disk, keys) == 3  # The next is 1 too large.
+    assert disk.write([Write(keys, 0, blocks, PACKED)]) == [3]  # The next is 1 too large.
+    assert load(disk, keys) == 3
     assert disk.nbytes == on_disk(folder) == 10_200
     assert put(disk, keys[:4], 3, 2088) == 1
 
