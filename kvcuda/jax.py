@@ -18,8 +18,9 @@ from .core._integers import read_int
 from .core._ndarray import asarray, ndarray
 from .core._stream import Stream
 from .paged._cache import PagedCache
+from .paged._layouts import axes_of
 from .paged._ops import SCALE_RANGE
-from .paged._spec import MAX_INDEX, CacheSpec, axes_of
+from .paged._spec import MAX_INDEX, CacheSpec, format_of
 
 __all__ = ["check", "store"]
 
@@ -135,7 +136,7 @@ def _check_rows(spec: CacheSpec, k: jax.Array, v: jax.Array, tokens: int) -> Non
 
 def _read_scale(spec: CacheSpec, scale: Any, name: str) -> list[jax.Array]:
     """The operands that a scale adds: for fp8 one, shaped [layers, heads], and otherwise none."""
-    if spec.dtype.itemsize != 1:
+    if not format_of(spec).has_static_scales:
         if isinstance(scale, jax.Array) or np.any(np.not_equal(scale, 1)):
             raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
         return []

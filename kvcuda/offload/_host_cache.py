@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._pinned import pin_fresh, require_host_room
-from ..paged._spec import MAX_INDEX, CacheSpec
+from ..paged._spec import MAX_INDEX, CacheSpec, format_of
 from ._link import link_of
-from ._packing import body_bytes, max_spill_bytes, require_mapping, require_packable
+from ._packing import max_spill_bytes, require_mapping, require_packable, stored_layer_bytes
 from ._spills import Spills
 
 CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
@@ -32,11 +32,12 @@ class HostCache:
             raise TypeError(f"spec must be a CacheSpec, not {type(spec)}")
         self._spec, self._device = spec, Device(device)
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
-        self._block_bytes, self._spills = spec.block_bytes, None
+        self._spills = None
         if packed:
             require_packable(spec)
             require_mapping(self._device)
-            self._block_bytes = body_bytes(spec)
+        self._layer_bytes, _ = stored_layer_bytes(format_of(spec), packed)
+        self._block_bytes = spec.num_layers * self._layer_bytes
         self._chunk_blocks = max(1, CHUNK_BYTES // self._block_bytes)
         self._device._pool.unpin_dropped()
         firsts = range(0, self._num_blocks, self._chunk_blocks)

@@ -217,7 +217,7 @@ class Mover:
             host._chunks,
             host._chunk_blocks,
             range(num_layers),
-            host._block_bytes // num_layers,
+            host._layer_bytes,
             min(slice_bytes, self._staging_bytes),
             to_cache,
             host.packed,
@@ -231,8 +231,7 @@ class Mover:
         self, pipeline: Pipeline, route: Route, layerwise: bool, timing: bool
     ) -> list[Event]:
         """Returns the event of each layer."""
-        spec = self._cache.spec
-        total, layer_bytes = spec.num_layers, self._host._block_bytes // spec.num_layers
+        total, layer_bytes = self._cache.spec.num_layers, self._host._layer_bytes
         layers: list[Event] = []
         while (first := len(layers)) < total:
             size, most_bytes = total, self._staging_bytes

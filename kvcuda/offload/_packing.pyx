@@ -17,17 +17,29 @@ from ..core._memory cimport Pool
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, MAPPED, Memory, View
 
+from ..paged._spec import format_of
+
 MAX_LAYER_BYTES = 256 << 20  # A grid has at most 65,535 tiles to a page.
 MAX_PACKED_BYTES = 8 << 30  # Of all that shares a spill, since its offsets have 32 bits.
 
 
-def require_packable(spec):
-    if spec.dtype.name != "bfloat16":
-        raise TypeError(f"packed=True needs a bfloat16 cache, but this one is {spec.dtype}")
-    if spec.block_bytes > min(MAX_PACKED_BYTES, MAX_LAYER_BYTES * spec.num_layers):
+def is_packable(spec):
+    """Whether its blocks are paged, and all their planes bfloat16."""
+    block_format = format_of(spec)
+    dtypes = {plane.dtype.name for plane in block_format.layer_planes}
+    return block_format.num_tokens is not None and dtypes == {"bfloat16"}
+
+
+def require_packable(spec, section_format=None):
+    """With `section_format`, only that part of a block must be within the limits."""
+    block_format = section_format or format_of(spec)
+    if not is_packable(spec):
+        encoding = block_format.encoding
+        raise TypeError(f"packed=True needs a bfloat16 cache, but this one is {encoding}")
+    if block_format.layer_bytes > MAX_LAYER_BYTES or block_format.block_bytes > MAX_PACKED_BYTES:
         raise ValueError(
             f"packed=True takes blocks of up to {MAX_LAYER_BYTES:,} bytes a layer and "
-            f"{MAX_PACKED_BYTES:,} in all, but these have {spec.block_bytes:,}"
+            f"{MAX_PACKED_BYTES:,} in all, but these have {block_format.block_bytes:,}"
         )
 
 
@@ -36,17 +48,21 @@ def require_mapping(device):
         raise RuntimeError(f"packed=True needs mapped host memory, which {device} refuses")
 
 
-cdef list page_values(spec):
-    widths = [spec.head_dim] if spec.latent_dim else [spec.head_dim, spec.v_head_dim]
-    return [spec.block_size * spec.num_kv_heads * width for width in widths]
+def stored_layer_bytes(block_format, bint packed):
+    """What one layer of a block takes outside the GPU: its body, and the most that it spills."""
+    if not packed:
+        return block_format.layer_bytes, 0
+    sizes = [plane.size for plane in block_format.layer_planes]
+    body = sum([packed_body_bytes(values) for values in sizes])
+    return body, sum([padded_values(values) // 2 for values in sizes])
 
 
 def body_bytes(spec):
-    return spec.num_layers * sum([packed_body_bytes(values) for values in page_values(spec)])
+    return spec.num_layers * stored_layer_bytes(format_of(spec), True)[0]
 
 
 def max_spill_bytes(spec):
-    return spec.num_layers * sum([padded_values(values) // 2 for values in page_values(spec)])
+    return spec.num_layers * stored_layer_bytes(format_of(spec), True)[1]
 
 
 cdef View new_buffer(Pool pool, int64_t nbytes, Memory place):

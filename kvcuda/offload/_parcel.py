@@ -6,21 +6,21 @@ they share follows their bodies, so that what was used of a buffer is always its
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core._ndarray import ndarray
 from ..core._stream import Event
 from ..paged._cache import PagedCache
 from ..paged._planes import Planes
+from ..paged._spec import format_of
 from ._link import link_of
 from ._packing import (
     MAX_PACKED_BYTES,
     Spillway,
-    body_bytes,
-    max_spill_bytes,
     require_mapping,
     require_packable,
+    stored_layer_bytes,
 )
 from ._route import Blocks, Route
 
@@ -41,20 +41,24 @@ class Section:
         if piece_tokens < 1 or whole.block_size % piece_tokens:
             raise ValueError(f"piece_tokens is {piece_tokens}, but must divide {whole.block_size}")
         self.cache, self.num_pieces = cache, cache.num_blocks * whole.block_size // piece_tokens
-        self.spec = replace(
-            whole, num_layers=len(layers), num_kv_heads=len(heads), block_size=piece_tokens
-        )
-        per_layer = len(cache._planes.views) // whole.num_layers
-        views = cache._planes.views[layers.start * per_layer : layers.stop * per_layer]
-        named = {str(i): view[:, :, heads.start : heads.stop] for i, view in enumerate(views)}
-        self._planes = Planes(named, len(layers), piece_tokens)
+        self.format = format_of(whole).section(len(layers), len(heads), piece_tokens)
+        views = [
+            _cut_heads(view, plane.split_axis, heads)
+            for plane, view in zip(format_of(whole).planes, cache._planes.views, strict=True)
+            if plane.layer in layers
+        ]
+        self._planes = Planes(self.format, views)
 
     def capacity(self, count: int, packed: bool, layers: range | None = None) -> int:
         """The most that `count` pieces can take."""
-        spec = self.spec
-        layers = range(spec.num_layers) if layers is None else layers
-        most = body_bytes(spec) + max_spill_bytes(spec) if packed else spec.block_bytes
-        return count * len(layers) * most // spec.num_layers
+        num_layers = self.format.num_layers if layers is None else len(layers)
+        return count * num_layers * sum(stored_layer_bytes(self.format, packed))
+
+
+def _cut_heads(view: ndarray, split_axis: int | None, heads: range) -> ndarray:
+    if split_axis is None:
+        return view
+    return view[(*[slice(None)] * (1 + split_axis), slice(heads.start, heads.stop))]
 
 
 @dataclass(frozen=True)
@@ -103,15 +107,15 @@ def _move(
     layers: range | None,
     packed: bool,
 ) -> Parcel:
-    spec, device = section.spec, section.cache.device
-    layers = range(spec.num_layers) if layers is None else layers
-    _require_within(layers, "layers", spec.num_layers)
+    num_layers, device = section.format.num_layers, section.cache.device
+    layers = range(num_layers) if layers is None else layers
+    _require_within(layers, "layers", num_layers)
     ids = Blocks(pieces, "pieces", section.num_pieces, to_cache)
     count = len(ids)
     if packed:
-        require_packable(spec)
+        require_packable(section.cache.spec, section.format)
         require_mapping(device)
-    layer_bytes = (body_bytes(spec) if packed else spec.block_bytes) // spec.num_layers
+    layer_bytes, _ = stored_layer_bytes(section.format, packed)
     least, most = count * len(layers) * layer_bytes, section.capacity(count, packed, layers)
     if buffer.strides != (1,) or buffer.ptr % 16 or buffer.device is not device:
         raise ValueError(f"buffer must be flat bytes of {device}, aligned to 16")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,16 @@ from numpy.typing import NDArray
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._interop import device_of
-from ..core._ndarray import asarray, ndarray, zeros
+from ..core._ndarray import asarray, ndarray
+from ._layouts import array_shape, axes_of, compact_arrays, in_plain_order
 from ._ops import SCALE_RANGE, CacheOps
 from ._planes import Planes
-from ._spec import MAX_INDEX, CacheSpec, axes_of
+from ._spec import MAX_INDEX, CacheSpec, format_of
 
 if TYPE_CHECKING:
     from ..core._stream import StreamLike
 
-_ALIGNMENT = 256
+_ROLES = "keys", "values"
 
 
 class PagedCache(CacheOps):
@@ -46,16 +46,7 @@ class PagedCache(CacheOps):
             raise TypeError(f"spec must be a CacheSpec, not {type(spec)}")
         self._describe(spec, num_blocks, Device(device), layout, null_block)
         scales = self._read_scales(k_scale, v_scale, None)
-        widths = [spec.head_dim] if spec.latent_dim else [spec.head_dim, spec.v_head_dim]
-        shapes = [self._shape(width) for width in widths]
-        step = _ALIGNMENT // spec.dtype.itemsize
-        rooms = [-(-math.prod(shape) // step) * step for shape in shapes]
-        memory = zeros((spec.num_layers, sum(rooms)), spec.dtype, device=self._device)
-        parts = [
-            [layer[start : start + math.prod(shape)].reshape(shape) for layer in memory]
-            for start, shape in zip((0, rooms[0]), shapes, strict=False)
-        ]
-        self._adopt(parts, scales)
+        self._adopt(compact_arrays(format_of(spec), self.num_blocks, layout, self.device), scales)
 
     @classmethod
     def wrap(
@@ -93,9 +84,11 @@ class PagedCache(CacheOps):
         )
         self = cls.__new__(cls)
         self._describe(spec, size["P"], first.device, layout, null_block)
-        for name, layers in zip(named, parts, strict=True):
-            self._check_layers(layers, name)
-        self._adopt(parts, self._read_scales(k_scale, v_scale, stream))
+        if len(parts[-1]) != spec.num_layers:
+            raise ValueError(f"values has {len(parts[-1])} layers, but keys has {spec.num_layers}")
+        arrays = [array for layer in zip(*parts, strict=True) for array in layer]
+        self._check_arrays(arrays)
+        self._adopt(arrays, self._read_scales(k_scale, v_scale, stream))
         return self
 
     def __repr__(self) -> str:
@@ -138,29 +131,21 @@ class PagedCache(CacheOps):
         self, spec: CacheSpec, num_blocks: int, device: Device, layout: str, null_block: int | None
     ) -> None:
         self._spec, self._device, self._layout = spec, device, layout
-        self._axes = axes_of(layout)
+        axes_of(layout)
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX // spec.block_size)
         if null_block is not None:
             null_block = read_int(null_block, "null_block", 0, self._num_blocks - 1)
         self._null_block = null_block
 
-    def _shape(self, width: int) -> tuple[int, ...]:
-        spec = self._spec
-        size = {"P": self._num_blocks, "N": spec.block_size, "H": spec.num_kv_heads, "D": width}
-        return tuple(size[axis] for axis in self._axes)
-
-    def _check_layers(self, layers: list[ndarray], name: str) -> None:
-        spec = self._spec
-        shape = self._shape(spec.head_dim if name == "keys" else spec.v_head_dim)
-        if len(layers) != spec.num_layers:
-            raise ValueError(f"{name} has {len(layers)} layers, but keys has {spec.num_layers}")
-        for i, layer in enumerate(layers):
-            if layer.device is not self._device:
-                raise ValueError(f"{name}[{i}] is on {layer.device}, but keys[0] on {self._device}")
-            if layer.dtype != spec.dtype:
-                raise TypeError(f"{name}[{i}] is {layer.dtype}, but keys[0] is {spec.dtype}")
-            if layer.shape != shape:
-                raise ValueError(f"{name}[{i}] has shape {layer.shape}, but must have {shape}")
+    def _check_arrays(self, arrays: list[ndarray]) -> None:
+        for plane, array in zip(format_of(self._spec).planes, arrays, strict=True):
+            name, shape = plane.name, array_shape(self._layout, plane, self._num_blocks)
+            if array.device is not self._device:
+                raise ValueError(f"{name} is on {array.device}, but keys[0] on {self._device}")
+            if array.dtype != plane.dtype:
+                raise TypeError(f"{name} is {array.dtype}, but keys[0] is {self._spec.dtype}")
+            if array.shape != shape:
+                raise ValueError(f"{name} has shape {array.shape}, but must have {shape}")
 
     def _read_scales(self, k_scale: Any, v_scale: Any, stream: StreamLike) -> list[ndarray]:
         self._fixed_scales: dict[str, NDArray[np.float32] | None] = {}  # None if it can change.
@@ -176,7 +161,7 @@ class PagedCache(CacheOps):
     def _read_scale(self, scale: Any, name: str, stream: StreamLike) -> ndarray:
         """A float32 array on the device that broadcasts to [layers, heads]."""
         spec = self._spec
-        if spec.dtype.itemsize != 1 and not _is_one(scale):
+        if not format_of(spec).has_static_scales and not _is_one(scale):
             raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
         found = device_of(scale, name)
         is_fixed = found is not self._device and (found is None or found.ordinal is None)
@@ -202,21 +187,17 @@ class PagedCache(CacheOps):
         self._fixed_scales[name] = scale.reshape(shape[:2]).copy() if is_fixed else None
         return array.reshape(shape[:2])
 
-    def _adopt(self, parts: list[list[ndarray]], scales: list[ndarray]) -> None:
-        """Take each layer's K, and unless this is MLA its V."""
-        order = [self._axes.index(axis) for axis in "PNHD"]
-        planes = {
-            f"{name}[{i}]": layer.transpose(order)
-            for i, layers in enumerate(zip(*parts, strict=True))
-            for name, layer in zip(("keys", "values"), layers, strict=False)
-        }
-        k, v = ([layer.transpose(order) for layer in part] for part in (parts[0], parts[-1]))
-        self._keys, self._values = tuple(parts[0]), tuple(parts[-1])
+    def _adopt(self, arrays: list[ndarray], scales: list[ndarray]) -> None:
+        """Take an array for each plane of the format, in the cache's layout."""
+        block_format = format_of(self._spec)
+        planes = block_format.planes
+        views = [in_plain_order(self._layout, *pair) for pair in zip(planes, arrays, strict=True)]
+        self._keys, self._values = (tuple(block_format.select(role, arrays)) for role in _ROLES)
+        k, v = (block_format.select(role, views) for role in _ROLES)
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
-        pages = Planes(planes, self._spec.num_layers, self._spec.block_size)
-        self._bind(pages, k, v, scales[0], scales[1], self._null_block)
+        self._bind(Planes(block_format, views), k, v, scales[0], scales[1], self._null_block)
 
 
 def _is_one(scale: Any) -> bool:

@@ -8,7 +8,9 @@ from ..core._view cimport View
 
 @cython.final
 cdef class Planes:
+    cdef readonly object format
     cdef readonly tuple views
+    cdef object __weakref__
     cdef View table
     cdef uint32_t vector_bytes, per_layer, piece_tokens
     cdef Divisor pieces  # To a page.

@@ -1,9 +1,13 @@
+from collections.abc import Sequence
 from typing import final
 
 from ..core._ndarray import ndarray
+from ._format import BlockFormat
 
 @final
 class Planes:
-    def __init__(self, named: dict[str, ndarray], num_layers: int, piece_tokens: int) -> None: ...
+    def __init__(self, block_format: BlockFormat, views: Sequence[ndarray]) -> None: ...
+    @property
+    def format(self) -> BlockFormat: ...
     @property
     def views(self) -> tuple[ndarray, ...]: ...

@@ -1,4 +1,4 @@
-"""A cache as the kernels that move whole blocks see it: a plane for each layer's K, and its V."""
+"""A cache as the kernels that move whole blocks see it: an address and strides for each plane."""
 
 from itertools import pairwise
 
@@ -33,50 +33,85 @@ cdef int require_compact_heads(View view, str name) except -1:
     return view.require_reachable(name)
 
 
+cdef View as_pages(view, bint has_tokens):
+    """A plane's array as [P, N, H, D]. A state is one token of one head."""
+    if not has_tokens:
+        return view.reshape(len(view), 1, 1, -1)
+    return view if view.ndim == 4 else view[..., None]
+
+
+cdef int64_t head_bytes(View pages) noexcept:
+    return pages.extent[3] * pages.element.itemsize
+
+
+cdef bint is_one_run(View pages) noexcept:
+    """Whether a page is in memory just as it is in a host cache."""
+    cdef int64_t head = head_bytes(pages)
+    return stride_of(pages, 2) in (0, head) and stride_of(pages, 1) in (0, head * pages.extent[2])
+
+
+cdef int64_t page_alignment_bits(View pages, int64_t tokens) noexcept:
+    """In a page that is one run, a vector may span heads. So 132-byte rows have whole vectors."""
+    if not is_one_run(pages):
+        return alignment_bits(pages)
+    return <int64_t>pages.data | stride_of(pages, 0) | tokens * pages.extent[2] * head_bytes(pages)
+
+
 cdef Plane describe(View view, int64_t vector_bytes, int64_t tokens) noexcept:
     """Walk a page in the order of memory, whatever the layout."""
     cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
     cdef int inner = 3 - outer
-    cdef int64_t run_vectors = view.extent[3] * view.element.itemsize // vector_bytes
+    cdef int64_t heads = view.extent[2], head = head_bytes(view)
+    if head % vector_bytes:  # Only a page that is one run has vectors that span heads.
+        head, heads, tokens = tokens * heads * head, 1, 1
+    cdef int64_t run_vectors = head // vector_bytes, token = head * heads
     cdef Plane plane
     plane.base, plane.page_stride_bytes = view.data, stride_of(view, 0)
     plane.strides = PageStrides(stride_of(view, outer), stride_of(view, inner))
-    cdef int64_t head = run_vectors * vector_bytes, token = head * view.extent[2]
     plane.host_strides = PageStrides(token, head) if outer == 1 else PageStrides(head, token)
     plane.token_stride_bytes, plane.head_stride_bytes = stride_of(view, 1), stride_of(view, 2)
-    plane.run_vectors, plane.heads = make_divisor(run_vectors), make_divisor(view.extent[2])
+    plane.run_vectors, plane.heads = make_divisor(run_vectors), make_divisor(heads)
     plane.inner = make_divisor(tokens) if inner == 1 else plane.heads
-    plane.page_vectors = run_vectors * tokens * view.extent[2]
+    plane.page_vectors = run_vectors * tokens * heads
     return plane
+
+
+cdef int require_apart(dict named) except -1:
+    starts = {name: (<View>view).low for name, view in named.items()}
+    for name, other in pairwise(sorted(named, key=starts.get)):
+        if (<View>named[name]).overlaps(named[other]):
+            raise ValueError(f"{name} and {other} share memory")
+    return 0
 
 
 @cython.final
 cdef class Planes:
-    """Takes [P, N, H, D] views by name, layer after layer, and refuses any not fit to write.
+    """Takes a [blocks, *shape] view for each plane of a format, and refuses any not fit to write.
 
-    The kernels' pages have `piece_tokens` tokens: N, or for pieces of blocks a divisor of it.
+    The format may have fewer tokens than the views. The kernels then move pieces of blocks.
     """
 
-    def __init__(self, dict named, int64_t num_layers, int64_t piece_tokens):
+    def __init__(self, block_format, views):
         cdef View view
         cdef vector[Plane] table
         cdef int64_t bits = 0, offset = 0, packed_offset = 0
-        starts = {}
+        self.format, self.views = block_format, tuple(views)
+        self.per_layer = len(block_format.layer_planes)
+        self.piece_tokens = block_format.num_tokens or 1
+        named = {
+            described.name: as_pages(array, block_format.num_tokens is not None)
+            for described, array in zip(block_format.planes, self.views, strict=True)
+        }
         for name, view in named.items():
             view.require_writable(name)
             require_compact_heads(view, name)
-            bits |= alignment_bits(view)
-            starts[name] = view.low
-        for name, other in pairwise(sorted(named, key=starts.get)):
-            if (<View>named[name]).overlaps(named[other]):
-                raise ValueError(f"{name} and {other} share memory")
+            bits |= page_alignment_bits(view, self.piece_tokens)
+        require_apart(named)
 
-        self.views = tuple(named.values())
         self.vector_bytes = widest_vector(bits, 16)
-        self.per_layer, self.piece_tokens = len(named) // num_layers, piece_tokens
-        self.pieces = make_divisor(self.views[0].shape[1] // piece_tokens)
-        for view in self.views:
-            plane = describe(view, self.vector_bytes, piece_tokens)
+        for view in named.values():
+            self.pieces = make_divisor(view.extent[1] // self.piece_tokens)
+            plane = describe(view, self.vector_bytes, self.piece_tokens)
             plane.host_offset_bytes, plane.packed_offset_bytes = offset, packed_offset
             table.push_back(plane)
             page_bytes = <int64_t>plane.page_vectors * self.vector_bytes

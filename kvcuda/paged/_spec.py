@@ -1,29 +1,22 @@
-"""The format of a KV cache, apart from its size, layout and device."""
+"""What a cache holds, apart from its size, layout and device."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..core._dtypes import as_dtype
 from ..core._integers import read_int
+from ._format import FP8_DTYPES, HEAD_AXIS, BlockFormat, PlaneFormat
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import DTypeLike
 
-CACHE_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES)
 MAX_LAYERS = 4096
 MAX_INDEX = 2**31 - 1  # Kernels count slots, and a page's bytes, in 31 bits.
-
-# The axes of one layer: P pages, N tokens a page, H heads, and D along a head.
-LAYOUTS = {"NHD": "PNHD", "HND": "PHND", "HPND": "HPND"}
-
-
-def axes_of(layout: str) -> str:
-    if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-    return LAYOUTS[layout]
 
 
 @dataclass(frozen=True, init=False)
@@ -71,11 +64,25 @@ class CacheSpec:
         )
         if self.dtype.name not in CACHE_DTYPES:
             raise TypeError(f"dtype is {self.dtype}, but must be one of {', '.join(CACHE_DTYPES)}")
-        if (layer_bytes := self.block_bytes // self.num_layers) > MAX_INDEX:
+        if (layer_bytes := self._format.layer_bytes) > MAX_INDEX:
             raise ValueError(f"a block takes {layer_bytes:,} bytes a layer, over {MAX_INDEX:,}")
 
     @property
     def block_bytes(self) -> int:
         """The size of one block, over all layers."""
-        width = self.head_dim + (0 if self.latent_dim else self.v_head_dim)
-        return self.num_layers * self.block_size * self.num_kv_heads * width * self.dtype.itemsize
+        return self._format.block_bytes
+
+    @cached_property
+    def _format(self) -> BlockFormat:
+        widths = {"keys": self.head_dim, "values": 0 if self.latent_dim else self.v_head_dim}
+        planes = tuple(
+            PlaneFormat(0, role, self.dtype, (self.block_size, self.num_kv_heads, width), HEAD_AXIS)
+            for role, width in widths.items()
+            if width
+        )
+        is_fp8 = self.dtype.name in FP8_DTYPES
+        return BlockFormat(self.num_layers, planes, self.dtype.name, self.block_size, is_fp8)
+
+
+def format_of(spec: CacheSpec) -> BlockFormat:
+    return spec._format

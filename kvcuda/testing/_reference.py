@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..paged._spec import CacheSpec, axes_of
+from ..paged._layouts import axes_of
+from ..paged._spec import CacheSpec
 
 Array = NDArray[Any]
 

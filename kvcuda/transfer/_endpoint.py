@@ -22,6 +22,7 @@ from ..metrics._recorder import Recorder, choose_recorder
 from ..offload._packing import require_packable
 from ..offload._route import Blocks
 from ..paged._cache import PagedCache
+from ..paged._spec import format_of
 from ._engine import Engine
 from ._home import Home
 from ._job import Request
@@ -78,7 +79,7 @@ class Endpoint:
         if staging not in ("auto", "device", "pinned"):
             raise ValueError(f'staging must be "auto", "device" or "pinned", not {staging!r}')
         unit = NUM_SLOTS * SLOT_ALIGNMENT
-        least = -(-cache.spec.block_bytes // cache.spec.num_layers // SLOT_ALIGNMENT) * unit
+        least = -(-format_of(cache.spec).layer_bytes // SLOT_ALIGNMENT) * unit
         if staging_bytes is None:
             on_gpu = cache.device.ordinal is not None and staging != "pinned"
             most = GPU_STAGING_BYTES if on_gpu else STAGING_BYTES

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..offload._parcel import Section
 from ..paged._cache import PagedCache
+from ..paged._spec import format_of
 from ._protocol import Hello
 from ._shard import Shard, Share
 from ._staging import Staging
@@ -31,7 +32,7 @@ class Home:
             name=name,
             instance=uuid.uuid4().hex,
             model=model,
-            dtype=spec.dtype.name,
+            dtype=format_of(spec).encoding,
             head_dim=spec.head_dim,
             v_head_dim=spec.v_head_dim,
             latent_dim=spec.latent_dim or 0,
@@ -59,7 +60,7 @@ class Home:
     def digest_scales(self, share: Share) -> str:
         """fp8 bytes mean the same only under the same scales. Those on the device are unknown."""
         spec, digest = self.cache.spec, hashlib.sha256()
-        if spec.dtype.itemsize != 1:
+        if not format_of(spec).has_static_scales:
             return ""
         for scale in self.cache._fixed_scales.values():
             if scale is None:

@@ -51,8 +51,7 @@ class Leg(ABC):
         per_block = spec.block_size // size
         self.share, self.section = share, self.home.section(share, size)
         self.pieces = request.blocks[numbers // per_block] * per_block + numbers % per_block
-        row_bytes = spec.block_bytes // (spec.num_layers * spec.num_kv_heads * spec.block_size)
-        self.nbytes = row_bytes * len(share.layers) * len(share.heads) * len(numbers) * size
+        self.nbytes = len(numbers) * self.section.format.block_bytes
 
     def record(self) -> TransferRecord:
         request = self.job.request
