@@ -164,6 +164,7 @@ struct StageBlocksArgs {
 // new block ids. The last three are running totals, so a row's share starts where the last ends.
 struct BatchRow {
   int32_t place;  // Where the device's table keeps it.
+  int32_t first;  // The blocks before this one have left a sliding window.
   int32_t num_blocks;
   int32_t start;
   int32_t ids_end;  // Its ids in the diff are its last ones. The device has the others.
@@ -179,6 +180,8 @@ struct CommitArgs {
   int32_t* num_shown;  // How much of each row of block_table is not padding.
   int32_t* seq_lens;
   int64_t* slot_mapping;
+  int64_t* positions;
+  int32_t* query_starts;
   int32_t* indptr;
   int32_t* indices;
   int32_t* last_page_len;
@@ -186,7 +189,7 @@ struct CommitArgs {
   Divisor block_size;
   int32_t pad;
   int32_t num_tokens;
-  int32_t num_stale_tokens;  // Slots from num_tokens up to here become -1.
+  int32_t num_stale_tokens;  // The tokens from num_tokens up to here become padding.
 };
 
 // Axes run from the innermost outwards, and sizes count vectors.

@@ -40,10 +40,12 @@ KERNEL(commit, CommitArgs) {
 
   const int32_t num_covered = row.indices_end - before.indices_end;
   int32_t* shown = args.block_table + blockIdx.x * args.max_blocks;
-  for_each_id(blocks, row.num_blocks, [&](int32_t i, int32_t id) {
-    shown[i] = id;
+  for_each_id(blocks + row.first, row.num_blocks - row.first, [&](int32_t i, int32_t id) {
+    shown[row.first + i] = id;
     if (i < num_covered) args.indices[before.indices_end + i] = id;
   });
+#pragma unroll 1
+  for (int32_t i = threadIdx.x; i < row.first; i += blockDim.x) shown[i] = args.pad;
 #pragma unroll 1
   for (int32_t i = row.num_blocks + threadIdx.x; i < num_stale; i += blockDim.x) {
     shown[i] = args.pad;
@@ -55,18 +57,21 @@ KERNEL(commit, CommitArgs) {
     const uint32_t position = row.start + i;
     const int64_t block = blocks[position / args.block_size];
     args.slot_mapping[before.tokens_end + i] = block * block_size + position % args.block_size;
+    args.positions[before.tokens_end + i] = position;
   }
 #pragma unroll 1
   for (int64_t i = args.num_tokens + thread_index(); i < args.num_stale_tokens;
        i += gridDim.x * blockDim.x) {
     args.slot_mapping[i] = -1;
+    args.positions[i] = 0;
   }
 
   if (threadIdx.x == 0) {
-    const int32_t seq_len = row.start + count;
+    const uint32_t seq_len = row.start + count;
     args.num_shown[blockIdx.x] = row.num_blocks;
     args.seq_lens[blockIdx.x] = seq_len;
+    args.query_starts[blockIdx.x + 1] = row.tokens_end;
     args.indptr[blockIdx.x + 1] = row.indices_end;
-    args.last_page_len[blockIdx.x] = seq_len ? seq_len - (num_covered - 1) * block_size : 0;
+    args.last_page_len[blockIdx.x] = seq_len ? (seq_len - 1) % args.block_size + 1 : 0;
   }
 }

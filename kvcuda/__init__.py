@@ -12,7 +12,8 @@ from .offload._mover import Mover
 from .offload._transfer import Transfer
 from .paged._cache import PagedCache
 from .paged._spec import CacheSpec
-from .paged._table import BlockTable, Step
+from .paged._step import Step
+from .paged._table import BlockTable
 from .prefix._cache import PrefixCache, PrefixStats
 from .prefix._sequence import Sequence
 from .slots._cache import SlotCache, SlotStats

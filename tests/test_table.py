@@ -15,7 +15,8 @@ from .helpers import assert_cache, assert_same, cache_pair, put, rows
 
 
 def arrays_of(step):
-    return [step.block_table, step.seq_lens, step.slot_mapping, *step.csr]
+    by_token = step.slot_mapping, step.positions
+    return [step.block_table, step.seq_lens, *by_token, *step.csr, step.query_starts]
 
 
 def assert_arrays(found, expected):
@@ -53,7 +54,7 @@ class TableMachine(RuleBasedStateMachine):
     def __init__(self, dev):
         super().__init__()
         self.dev, self.streams, self.snapshots = dev, [dev.stream(), dev.stream()], []
-        self.last = self.streams[0]
+        self.last, self.unread = self.streams[0], None
 
     @initialize(size=st.sampled_from([1, 3, 16]), pad=st.sampled_from([0, -1, 7]))
     def create(self, size, pad):
@@ -111,7 +112,17 @@ class TableMachine(RuleBasedStateMachine):
         # Beyond the step, the buffers hold only padding.
         padded = self.both.model.commit(batch, starts, counts, pad_rows=ROWS, pad_tokens=4000)
         copies = [array.copy(stream=stream) for array in self.whole]
-        self.snapshots.append(([*copies[:3], *padded.csr[:2], copies[5]], padded))
+        found = [*copies[:4], *padded.csr[:2], copies[6], padded.query_starts]
+        self.snapshots.append((found, padded))
+        self.unread = step, expected
+
+    @rule()
+    def read_csr_host(self):
+        """It is the last commit's, whatever has happened to the rows since."""
+        if self.unread:
+            step, expected = self.unread
+            for ours, theirs in zip(step.csr_host, expected.csr_host, strict=True):
+                assert_same(ours, theirs)
 
     def teardown(self):
         for found, expected in self.snapshots:
@@ -124,6 +135,20 @@ def test_any_mix_of_changes(dev):
 
 def test_any_mix_of_changes_by_explicit_copies(unmapped):
     run_state_machine_as_test(lambda: TableMachine(unmapped), settings=settings(max_examples=30))
+
+
+def test_csr_host_needs_no_wait_and_is_read_before_the_next_commit(dev, s):
+    table = kv.BlockTable(2, 4, 16, device=dev)
+    table.append(1, [7, 2, 9])
+    with hold(s):
+        read = table.commit([1], [16], [2], pad_rows=2, stream=s)
+        table.clear(1)
+        table.append(1, [3])
+        assert [array.tolist() for array in read.csr_host] == [[0, 2, 2], [7, 2], [2, 0]]
+        unread, last = (table.commit([1], [0], [1], stream=s) for _ in range(2))
+    assert (read.csr_host[1].tolist(), last.groups) == ([7, 2], (last,))
+    with pytest.raises(RuntimeError, match="before the next commit"):
+        _ = unread.csr_host
 
 
 @pytest.mark.parametrize("mapped", [True, False])

@@ -79,7 +79,7 @@ cdef extern from "args.h" nogil:
         uint32_t blocks[MAX_STAGED_BLOCKS]
 
     struct BatchRow:
-        int32_t place, num_blocks, start, ids_end, tokens_end, indices_end
+        int32_t place, first, num_blocks, start, ids_end, tokens_end, indices_end
 
     struct CommitArgs:
         const BatchRow* batch
@@ -89,6 +89,8 @@ cdef extern from "args.h" nogil:
         int32_t* num_shown
         int32_t* seq_lens
         int64_t* slot_mapping
+        int64_t* positions
+        int32_t* query_starts
         int32_t* indptr
         int32_t* indices
         int32_t* last_page_len

@@ -2,19 +2,8 @@ from typing import SupportsIndex, final
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import Integers
-from ..core._ndarray import ndarray
 from ..core._stream import StreamLike
-
-@final
-class Step:
-    @property
-    def block_table(self) -> ndarray: ...
-    @property
-    def seq_lens(self) -> ndarray: ...
-    @property
-    def slot_mapping(self) -> ndarray: ...
-    @property
-    def csr(self) -> tuple[ndarray, ndarray, ndarray]: ...
+from ._step import Step
 
 @final
 class BlockTable:

@@ -8,88 +8,28 @@ import numpy as np
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t, uint32_t, uintptr_t
+from libc.stdint cimport INT32_MAX, INT32_MIN
 from libc.string cimport memcpy
-from libcpp.mutex cimport mutex
-from libcpp.vector cimport vector
+from libcpp.unordered_map cimport unordered_map
 
-from ..core._args cimport BatchRow, CommitArgs, Divisor, divide, make_divisor
+from ..core._args cimport Divisor, divide, make_divisor
 from ..core._backend cimport new_launch
 from ..core._copy cimport to_device
 from ..core._dtypes cimport DType, as_dtype
 from ..core._integers cimport read_int, read_ints
 from ..core._lock cimport acquire
-from ..core._memory cimport Pool
-from ..core._ndarray cimport alias
-from ..core._stream cimport Event, Stream
-from ..core._view cimport PINNED, View
+from ..core._view cimport PINNED
 
 from ..core._device import Device
-from ..core._ndarray import asarray, zeros
+from ..core._ndarray import zeros
 
 cdef DType BYTE = as_dtype("uint8")
 
 cdef enum:
     MAX_AHEAD = 256  # Commits in flight. With explicit copies they fill half a stream's queue.
     MAX_ROWS = 1 << 20
-    MAX_COUNT = 1 << 30  # Of entries, of a row's positions, and of a step's tokens.
     LEAST_DIFF_BYTES = 4096
     COMMIT_CREDIT = 7  # Diffs that come back this soon are still in the processor's cache.
-
-
-cdef struct Row:
-    int32_t place
-    int32_t length
-    int32_t num_applied
-    uint32_t last_batch  # The last one that had this row, to tell if a batch has it twice.
-
-
-cdef struct Totals:
-    int64_t ids, tokens, indices
-    int32_t longest  # The most entries or tokens of one row.
-
-
-@cython.final
-@cython.freelist(4)
-cdef class Step:
-    """One commit's arrays. They are views of fixed buffers, which the next commit rewrites."""
-
-    cdef BlockTable table
-    cdef int64_t num_rows, num_tokens, num_indices
-
-    def __init__(self):
-        raise TypeError("steps come from BlockTable.commit()")
-
-    @property
-    def block_table(self):
-        """int32 [rows, max_blocks]: each row's blocks, then the pad value."""
-        return first(self.table.block_table, self.num_rows)
-
-    @property
-    def seq_lens(self):
-        """int32 [rows]: starts + counts."""
-        return first(self.table.seq_lens, self.num_rows)
-
-    @property
-    def slot_mapping(self):
-        """int64 [tokens]: the slot of each new token, row after row."""
-        return first(self.table.slot_mapping, self.num_tokens)
-
-    @property
-    def csr(self):
-        """int32 `indptr`, `indices` and `last_page_len`, of the blocks that `seq_lens` covers."""
-        return (
-            first(self.table.indptr, self.num_rows + 1),
-            first(self.table.indices, self.num_indices),
-            first(self.table.last_page_len, self.num_rows),
-        )
-
-
-cdef View first(View whole, int64_t count):
-    cdef View part = alias(whole)
-    part.extent[0] = count
-    part.set_bounds()
-    return part
 
 
 @cython.final
@@ -99,28 +39,6 @@ cdef class BlockTable:
     `pad` fills a row beyond its blocks. `max_tokens` bounds one step; by default it is what the
     table can hold, kept between 2**16 and 2**20.
     """
-
-    cdef readonly int64_t max_rows, max_blocks, block_size, max_tokens
-    cdef readonly int32_t pad
-    cdef readonly object device
-    cdef Pool pool
-    cdef vector[Row] rows
-    cdef vector[vector[int32_t]] ids  # By place.
-    cdef vector[vector[int32_t]] scratch  # Room for a commit's arguments, which it puts back.
-    cdef vector[int32_t] changed  # The rows that the diff being written has ids of.
-    cdef uint32_t num_batches
-
-    # The last step's size, so that a commit clears what that left and no more.
-    cdef int64_t shown_rows, shown_tokens, shown_longest
-
-    cdef View block_table, seq_lens, slot_mapping, indptr, indices, last_page_len
-    cdef tuple buffers
-    cdef CommitArgs args
-    cdef uintptr_t kernel
-    cdef list in_flight
-    cdef mutex committing
-    cdef unsigned long committer
-    cdef object __weakref__
 
     def __cinit__(self, max_rows, max_blocks, block_size, *, device, pad=0, max_tokens=None):
         self.scratch.resize(3)
@@ -138,34 +56,27 @@ cdef class BlockTable:
         self.kernel = self.pool.timeline.backend.kernels["commit"]
         self.in_flight = []
 
-        shape = rows, self.max_blocks
-        cdef View table = zeros(shape, np.int32, device=device)
+        cdef View table = zeros((rows, self.max_blocks), np.int32, device=device)
         cdef View num_shown = zeros(rows, np.int32, device=device)
-        self.block_table = asarray(np.full(shape, self.pad, np.int32), device=device)
-        self.slot_mapping = asarray(np.full(self.max_tokens, -1, np.int64), device=device)
-        self.seq_lens = zeros(rows, np.int32, device=device)
-        self.indptr = zeros(rows + 1, np.int32, device=device)
-        self.indices = zeros(rows * self.max_blocks, np.int32, device=device)
-        self.last_page_len = zeros(rows, np.int32, device=device)
-        self.buffers = (
-            table, num_shown, self.block_table, self.slot_mapping, self.seq_lens, self.indptr,
-            self.indices, self.last_page_len,
-        )
+        self.buffers = StepBuffers(rows, self.max_blocks, self.max_tokens, self.pad, device)
+        self.written = table, num_shown, *self.buffers
         self.args.table = <int32_t*>table.data
         self.args.num_shown = <int32_t*>num_shown.data
-        self.args.block_table = <int32_t*>self.block_table.data
-        self.args.slot_mapping = <int64_t*>self.slot_mapping.data
-        self.args.seq_lens = <int32_t*>self.seq_lens.data
-        self.args.indptr = <int32_t*>self.indptr.data
-        self.args.indices = <int32_t*>self.indices.data
-        self.args.last_page_len = <int32_t*>self.last_page_len.data
+        self.args.block_table = <int32_t*>self.buffers.block_table.data
+        self.args.slot_mapping = <int64_t*>self.buffers.slot_mapping.data
+        self.args.positions = <int64_t*>self.buffers.positions.data
+        self.args.query_starts = <int32_t*>self.buffers.query_starts.data
+        self.args.seq_lens = <int32_t*>self.buffers.seq_lens.data
+        self.args.indptr = <int32_t*>self.buffers.indptr.data
+        self.args.indices = <int32_t*>self.buffers.indices.data
+        self.args.last_page_len = <int32_t*>self.buffers.last_page_len.data
         self.args.max_blocks, self.args.pad = self.max_blocks, self.pad
         self.args.block_size = make_divisor(self.block_size)
 
         self.ids.resize(rows)
         self.changed.resize(rows)
         for place in range(rows):
-            self.rows.push_back(Row(place, 0, 0, 0))
+            self.rows.push_back(Row(place, 0, 0, 0, 0))
         self.max_rows = rows
 
     def __repr__(self):
@@ -174,12 +85,30 @@ cdef class BlockTable:
             f"block_size={self.block_size}, device={self.device})"
         )
 
-    cdef inline Row* row(self, row, str name) except NULL:
+    cdef Row* row(self, row, str name) except NULL:
         return &self.rows[read_int(row, name, 0, self.max_rows - 1)]
 
     cdef void shorten(self, Row* row, int32_t length) noexcept:
+        for i in range(length, row.num_applied):
+            self.removed.push_back(Removed(row.place, i, self.ids[row.place][i]))
         self.ids[row.place].resize(length)
         row.length, row.num_applied = length, min(row.num_applied, length)
+
+    cdef void set_row(
+        self, int32_t name, int32_t first, const vector[int32_t]& blocks, int32_t unchanged
+    ) noexcept:
+        """Give a row `blocks` from index `first` on. It has those before `unchanged` already.
+
+        A launch must follow, since the last step's `csr_host` cannot be built after this.
+        """
+        row = &self.rows[name]
+        ids = &self.ids[row.place]
+        row.first, row.length = first, first + blocks.size()
+        unchanged = min(max(unchanged, first), row.length)
+        row.num_applied = max(min(row.num_applied, unchanged), first)
+        ids.resize(row.length)
+        for i in range(unchanged, row.length):
+            ids[0][i] = blocks[i - first]
 
     def blocks(self, row):
         """The blocks of a row, as a list, with changes that are not committed yet."""
@@ -250,28 +179,44 @@ cdef class BlockTable:
             )
         if size > self.max_rows:
             raise ValueError(f"rows has {size} entries, over max_rows={self.max_rows}")
+        step = self.new_step(size, pad_rows, pad_tokens)
+        cdef Stream queue = self.pool.timeline.resolve(stream)
+        queue._refuse_capture("commit()")
+        self.launch(batch, step, queue)
+        for i in range(3):
+            batch[i].swap(self.scratch[i])
+        return step
+
+    cdef Step new_step(self, int64_t size, pad_rows, pad_tokens):
+        """A step of `size` rows that has only the padding asked for. `launch` fills in the rest."""
         cdef Step step = Step.__new__(Step)
-        step.table, step.num_rows, step.num_tokens = self, size, -1
+        step.table, step.buffers, step.num_rows, step.num_tokens = self, self.buffers, size, -1
         if pad_rows is not None:
             step.num_rows = read_int(pad_rows, "pad_rows", size, self.max_rows)
         if pad_tokens is not None:
             step.num_tokens = read_int(pad_tokens, "pad_tokens", 0, self.max_tokens)
-        cdef Stream queue = self.pool.timeline.resolve(stream)
-        queue._refuse_capture("commit()")
+        return step
+
+    cdef int check_tokens(self, Step step, int64_t num_tokens) except -1:
+        if num_tokens > self.max_tokens:
+            raise ValueError(f"counts add up to {num_tokens}, over max_tokens={self.max_tokens}")
+        if 0 <= step.num_tokens < num_tokens:
+            raise ValueError(f"pad_tokens is {step.num_tokens}, under the {num_tokens} tokens")
+        return 0
+
+    cdef Event launch(self, const vector[int32_t]* batch, Step step, Stream stream):
+        """Queue a step for `batch`: its rows, starts and counts. Returns the launch's event."""
         if self.committer == <unsigned long>PyThread_get_thread_ident():
             raise RuntimeError("a destructor called commit() during a commit of the same table")
         acquire(&self.committing)
         try:
             self.committer = PyThread_get_thread_ident()
             self.pool.timeline.credit -= COMMIT_CREDIT
-            self.make_room(queue)
-            self.send(batch, step, queue)
+            self.make_room(stream)
+            return self.send(batch, step, stream)
         finally:
             self.committer = 0
             self.committing.unlock()
-        for i in range(3):
-            batch[i].swap(self.scratch[i])
-        return step
 
     cdef int make_room(self, Stream stream) except -1:
         """Order this commit after the last one, on whatever stream, and bound those in flight."""
@@ -284,8 +229,7 @@ cdef class BlockTable:
             del self.in_flight[:finished]
         return stream.follow(self.in_flight[-1]) if self.in_flight else 0
 
-    cdef int send(self, const vector[int32_t]* batch, Step step, Stream stream) except -1:
-        """Write the diff and launch. `step` has the padding asked for, and gets its sizes."""
+    cdef Event send(self, const vector[int32_t]* batch, Step step, Stream stream):
         cdef int64_t grid = max(step.num_rows, self.shown_rows, 1), nbytes = LEAST_DIFF_BYTES
         cdef int64_t header_bytes = (grid + 1) * sizeof(BatchRow)
         cdef Totals totals = Totals(grid, 0, 0, 0)  # A guess at the ids, enough for decoding.
@@ -298,11 +242,11 @@ cdef class BlockTable:
             diff = View.__new__(View)
             diff.allocate_flat(self.pool, nbytes, BYTE, PINNED)
             num_changed = self.write_entries(<BatchRow*>diff.data, grid, batch, &totals)
-        if totals.tokens > self.max_tokens:
-            raise ValueError(f"counts add up to {totals.tokens}, over max_tokens={self.max_tokens}")
-        if 0 <= step.num_tokens < totals.tokens:
-            raise ValueError(f"pad_tokens is {step.num_tokens}, under the {totals.tokens} tokens")
+        self.check_tokens(step, totals.tokens)
         self.write_ids(<int32_t*>(diff.data + header_bytes), num_changed)
+        self.num_commits += 1
+        self.last_diff = diff
+        self.removed.clear()
 
         cdef CommitArgs args = self.args
         args.num_tokens, args.num_stale_tokens = totals.tokens, self.shown_tokens
@@ -315,15 +259,17 @@ cdef class BlockTable:
             args.batch, args.ids = <BatchRow*>diff.data, <int32_t*>(diff.data + header_bytes)
             command = new_launch(self.kernel, &args, sizeof(args), grid, threads)
             command.overlap = True
-            self.in_flight.append(stream.submit(&command, self.buffers, (diff,)))
+            event = stream.submit(&command, self.written, (diff,))
         except BaseException:
             for i in range(self.max_rows):  # The device may not have got this diff.
-                self.rows[i].num_applied = 0
+                self.rows[i].num_applied = self.rows[i].first
             raise
+        self.in_flight.append(event)
         self.shown_rows, self.shown_tokens = batch[0].size(), totals.tokens
         self.shown_longest = totals.longest
         step.num_tokens, step.num_indices = max(step.num_tokens, totals.tokens), totals.indices
-        return 0
+        step.number = self.num_commits
+        return event
 
     cdef int64_t write_entries(
         self, BatchRow* entries, int64_t grid, const vector[int32_t]* batch, Totals* totals
@@ -338,7 +284,7 @@ cdef class BlockTable:
         cdef int64_t i, size = batch[0].size(), num_changed = 0, ids = 0, tokens = 0, indices = 0
         cdef int32_t start, count, length, fresh, longest = 0
         cdef uint32_t end, stamp = self.new_stamp()
-        entries[0] = BatchRow(0, 0, 0, 0, 0, 0)
+        entries[0] = BatchRow(0, 0, 0, 0, 0, 0, 0)
         for i in range(size):
             row, start, count = &rows[names[i]], starts[i], counts[i]
             length, fresh, end = row.length, row.length - row.num_applied, <uint32_t>start + count
@@ -350,11 +296,11 @@ cdef class BlockTable:
                 num_changed += 1
                 ids += fresh
             tokens += count
-            indices += divide(end + block_size.value - 1, block_size)
+            indices += divide(end + block_size.value - 1, block_size) - row.first
             longest = max(longest, length, count)
-            entries[i + 1] = BatchRow(row.place, length, start, ids, tokens, indices)
+            entries[i + 1] = BatchRow(row.place, row.first, length, start, ids, tokens, indices)
         for i in range(size, grid):
-            entries[i + 1] = BatchRow(0, 0, 0, ids, tokens, indices)
+            entries[i + 1] = BatchRow(0, 0, 0, 0, ids, tokens, indices)
         totals[0] = Totals(ids, tokens, indices, longest)
         return num_changed
 
@@ -382,3 +328,32 @@ cdef class BlockTable:
             memcpy(ids, &self.ids[row.place][row.num_applied], fresh * sizeof(int32_t))
             ids += fresh
             row.num_applied = row.length
+
+    def _host_csr(self, Step step):
+        """The CSR arrays as the kernel made them, whatever has been done to the rows since."""
+        if step.number != self.num_commits:
+            raise RuntimeError("csr_host must first be read before the next commit")
+        arrays = tuple(
+            [np.zeros(n, np.int32) for n in (step.num_rows + 1, step.num_indices, step.num_rows)]
+        )
+        cdef int32_t[::1] indptr = arrays[0], indices = arrays[1], last_page_len = arrays[2]
+        cdef const BatchRow* entries = <BatchRow*>self.last_diff.data
+        cdef unordered_map[int32_t, int32_t] row_at  # By place.
+        cdef int64_t i, count, length
+        for i in range(step.num_rows):
+            row = entries[i + 1]
+            ids = &self.ids[row.place]
+            indptr[i + 1] = row.indices_end
+            count = min(row.indices_end - indptr[i], <int64_t>ids.size() - row.first)
+            if count > 0:
+                memcpy(&indices[indptr[i]], &ids[0][row.first], count * sizeof(int32_t))
+            length = row.start + row.tokens_end - entries[i].tokens_end
+            last_page_len[i] = (length - 1) % self.block_size + 1 if length else 0
+            if row.num_blocks and not self.removed.empty():
+                row_at[row.place] = i
+        for lost in self.removed:
+            if row_at.count(lost.place):
+                i = row_at[lost.place]
+                if indptr[i] + lost.index < indptr[i + 1]:
+                    indices[indptr[i] + lost.index] = lost.block
+        return arrays

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,12 @@ class ReferenceStep:
     seq_lens: Array
     slot_mapping: Array
     csr: tuple[Array, Array, Array]
+    positions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    query_starts: Array = field(default_factory=lambda: np.zeros(1, np.int32))
+
+    @property
+    def csr_host(self) -> tuple[Array, Array, Array]:
+        return self.csr
 
 
 class ReferenceTable:
@@ -148,4 +154,12 @@ class ReferenceTable:
             last.append((end - 1) % size + 1 if end else 0)
         slots += [-1] * ((pad_tokens or 0) - len(slots))
         csr = np.array(indptr, np.int32), np.array(indices, np.int32), np.array(last, np.int32)
-        return ReferenceStep(table, np.array(lengths, np.int32), np.array(slots, np.int64), csr)
+        positions = [at for _, start, count in batch for at in range(start, start + count)]
+        return ReferenceStep(
+            table,
+            np.array(lengths, np.int32),
+            np.array(slots, np.int64),
+            csr,
+            np.array(positions + [0] * (len(slots) - len(positions)), np.int64),
+            np.cumsum([0, *(count for _, _, count in batch)], dtype=np.int32),
+        )
