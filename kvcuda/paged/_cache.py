@@ -197,7 +197,8 @@ class PagedCache(CacheOps):
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
-        self._bind(Planes(block_format, views), k, v, scales[0], scales[1], self._null_block)
+        pages = Planes(block_format, views, by_slot=True)
+        self._bind(pages, k, v, scales[0], scales[1], self._null_block)
 
 
 def _is_one(scale: Any) -> bool:

@@ -6,7 +6,9 @@ from ._format import BlockFormat
 
 @final
 class Planes:
-    def __init__(self, block_format: BlockFormat, views: Sequence[ndarray]) -> None: ...
+    def __init__(
+        self, block_format: BlockFormat, views: Sequence[ndarray], *, by_slot: bool = False
+    ) -> None: ...
     @property
     def format(self) -> BlockFormat: ...
     @property

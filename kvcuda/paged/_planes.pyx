@@ -50,8 +50,8 @@ cdef bint is_one_run(View pages) noexcept:
     return stride_of(pages, 2) in (0, head) and stride_of(pages, 1) in (0, head * pages.extent[2])
 
 
-cdef int64_t page_alignment_bits(View pages, int64_t tokens) noexcept:
-    """In a page that is one run, a vector may span heads. So 132-byte rows have whole vectors."""
+cdef int64_t page_bits(View pages, int64_t tokens) noexcept:
+    """`alignment_bits`, where a vector may span heads. So 132-byte rows get whole vectors."""
     if not is_one_run(pages):
         return alignment_bits(pages)
     return <int64_t>pages.data | stride_of(pages, 0) | tokens * pages.extent[2] * head_bytes(pages)
@@ -89,9 +89,10 @@ cdef class Planes:
     """Takes a [blocks, *shape] view for each plane of a format, and refuses any not fit to write.
 
     The format may have fewer tokens than the views. The kernels then move pieces of blocks.
+    With `by_slot` no vector spans two heads, so a kernel can also move single tokens.
     """
 
-    def __init__(self, block_format, views):
+    def __init__(self, block_format, views, *, bint by_slot=False):
         cdef View view
         cdef vector[Plane] table
         cdef int64_t bits = 0, offset = 0, packed_offset = 0
@@ -105,7 +106,7 @@ cdef class Planes:
         for name, view in named.items():
             view.require_writable(name)
             require_compact_heads(view, name)
-            bits |= page_alignment_bits(view, self.piece_tokens)
+            bits |= alignment_bits(view) if by_slot else page_bits(view, self.piece_tokens)
         require_apart(named)
 
         self.vector_bytes = widest_vector(bits, 16)
