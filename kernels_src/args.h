@@ -105,7 +105,8 @@ struct Plane {
   uint32_t page_vectors;
 };
 
-struct BlockIds {
+// Slots or block ids, int32 or int64.
+struct IdArray {
   const char* ids;
   int64_t stride_bytes;
   uint32_t id_bytes;
@@ -116,12 +117,31 @@ struct BlockIds {
 
 struct CopyBlocksArgs {
   const Plane* planes;
-  BlockIds src;
-  BlockIds dst;
+  IdArray src;
+  IdArray dst;
   Faults* faults;
   uint32_t num_blocks;
   uint32_t null_block;
   uint32_t vector_bytes;
+};
+
+// The vectors that a thread block of copy_slots can hold in shared memory: 48 KiB.
+#define SHARED_SLOT_VECTORS 3072
+
+struct CopySlotsArgs {
+  const Plane* planes;
+  IdArray src;
+  IdArray dst;
+  Faults* faults;
+  char* scratch;  // Null, or where thread blocks hold their vectors instead of in shared memory.
+  uint32_t num_pairs;
+  uint32_t num_tasks;
+  uint32_t num_slots;
+  uint32_t null_block;
+  uint32_t vector_bytes;
+  Divisor block_size;
+  Divisor task_columns;
+  Divisor plane_tasks;  // The tasks of a plane: enough for the widest.
 };
 
 // Packing cuts a page into tiles, of which only the last may be short.

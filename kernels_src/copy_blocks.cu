@@ -2,8 +2,7 @@
 #include "pages.cuh"
 
 INLINE void copy_blocks(const CopyBlocksArgs& args, int bytes) {
-  const Index src(args.src.ids + blockIdx.x * args.src.stride_bytes, args.src.id_bytes);
-  const Index dst(args.dst.ids + blockIdx.x * args.dst.stride_bytes, args.dst.id_bytes);
+  const Index src(args.src, blockIdx.x), dst(args.dst, blockIdx.x);
   const Plane plane = args.planes[blockIdx.y];
   if (!src.below(args.num_blocks) || !dst.below(args.num_blocks) || dst.low == args.null_block) {
     src.report(args.num_blocks, &args.faults->block);

@@ -10,6 +10,7 @@
 
 #include "commit.cu"
 #include "copy_blocks.cu"
+#include "copy_slots.cu"
 #include "gather.cu"
 #include "pack_blocks.cu"
 #include "stage_blocks.cu"

@@ -91,6 +91,9 @@ struct Index {
     high = halves.word[1];
   }
 
+  INLINE Index(const IdArray& array, uint32_t i)
+      : Index(array.ids + i * array.stride_bytes, array.id_bytes) {}
+
   // `limit` is under 2^31, so a negative int32 fails too.
   INLINE bool below(uint32_t limit) const { return (high == 0) & (low < limit); }
 

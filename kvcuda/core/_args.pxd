@@ -9,6 +9,7 @@ cdef extern from "args.h" nogil:
 
     enum:
         MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, TILE_VALUES, TILE_UNROLL, MAX_STAGED_BLOCKS
+        SHARED_SLOT_VECTORS
 
     const float MIN_SCALE
     const float MAX_SCALE
@@ -50,16 +51,24 @@ cdef extern from "args.h" nogil:
         Divisor run_vectors, inner, heads
         uint32_t page_vectors
 
-    struct BlockIds:
+    struct IdArray:
         const char* ids
         int64_t stride_bytes
         uint32_t id_bytes
 
     struct CopyBlocksArgs:
         const Plane* planes
-        BlockIds src, dst
+        IdArray src, dst
         Faults* faults
         uint32_t num_blocks, null_block, vector_bytes
+
+    struct CopySlotsArgs:
+        const Plane* planes
+        IdArray src, dst
+        Faults* faults
+        char* scratch
+        uint32_t num_pairs, num_tasks, num_slots, null_block, vector_bytes
+        Divisor block_size, task_columns, plane_tasks
 
     uint32_t padded_values(uint32_t values)
     uint32_t packed_body_bytes(uint32_t values)

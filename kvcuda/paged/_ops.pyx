@@ -3,9 +3,7 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uintptr_t
-from libcpp.algorithm cimport binary_search, sort
-from libcpp.vector cimport vector
+from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uintptr_t
 
 from ..core._args cimport (
     CONVERT_WIDTH,
@@ -14,10 +12,7 @@ from ..core._args cimport (
     MAX_SCALE,
     MIN_SCALE,
     RAW,
-    BlockIds,
-    CopyBlocksArgs,
     Faults,
-    Plane,
     RowArgs,
     RowPart,
     in_units,
@@ -33,6 +28,7 @@ from ..core._memory cimport Pool
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
+from ._copies cimport Copies
 from ._ids cimport Ids, check_ids, read_ids, refuse_repeats
 from ._planes cimport Planes, alignment_bits, require_compact_heads, stride_of
 
@@ -88,10 +84,8 @@ cdef class CacheOps:
     cdef list layers
     cdef View faults, k_scales, v_scales
     cdef readonly Planes _planes
-    cdef tuple everything
+    cdef Copies copies
     cdef RowArgs row_args
-    cdef CopyBlocksArgs copy_args
-    cdef uintptr_t copy_kernel
     cdef uintptr_t any_kernel[2]  # By operation.
     cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
 
@@ -116,20 +110,15 @@ cdef class CacheOps:
             layer.arrays, layer.arrays_and_faults = (k[i], v[i]), (k[i], v[i], self.faults)
             self.layers.append(layer)
 
-        self.row_args.faults = self.copy_args.faults = <Faults*>self.faults.data
+        self.row_args.faults = <Faults*>self.faults.data
         self.row_args.null_block = UINT32_MAX if null_block is None else null_block
         self.row_args.num_slots = self.block_count * self.block_size
         self.row_args.block_size = make_divisor(self.block_size)
-        self._planes, self.everything = planes, (*planes.views, self.faults)
-        self.copy_args.planes = <Plane*>planes.table.data
-        self.copy_args.vector_bytes = planes.vector_bytes
-        self.copy_args.num_blocks = self.block_count
-        self.copy_args.null_block = self.row_args.null_block
+        self._planes, self.copies = planes, Copies(planes, self.faults, self.row_args.null_block)
         self.find_kernels()
 
     cdef int find_kernels(self) except -1:
         kernels = self.pool.timeline.backend.kernels
-        self.copy_kernel = self._planes.kernel("copy_blocks")
         for operation, verb in (STORE, "store"), (GATHER, "gather"):
             self.any_kernel[operation] = fallback = kernels[f"{verb}_any"]
             for i, rows in enumerate(FORMAT_NAMES):
@@ -290,40 +279,17 @@ cdef class CacheOps:
         block as its destination, is skipped.
         """
         self.layer(0)
-        cdef Stream queue = self.pool.timeline.resolve(stream)
-        cdef Ids sources = read_ids(src, self.pool, queue, "src", self.block_count)
-        cdef Ids targets = read_ids(dst, self.pool, queue, "dst", self.block_count)
-        if sources.count != targets.count:
-            raise ValueError(f"src has {sources.count} blocks, but dst has {targets.count}")
-        self.refuse_races(sources, targets)
-        if not sources.count:
-            return
+        self.copies.copy_blocks(src, dst, self.pool.timeline.resolve(stream))
 
-        cdef CopyBlocksArgs args = self.copy_args
-        src_ids, dst_ids = sources.on_device(queue), targets.on_device(queue)
-        args.src = BlockIds(src_ids.data, src_ids.stride[0], src_ids.element.itemsize)
-        args.dst = BlockIds(dst_ids.data, dst_ids.stride[0], dst_ids.element.itemsize)
-        command = new_launch(self.copy_kernel, &args, sizeof(args), sources.count, 0)
-        self._planes.shape_launch(&command, len(self._planes.views))
-        queue.submit(&command, self.everything, (self._planes.table, src_ids, dst_ids))
+    def copy_slots(self, src, dst, *, stream=None):
+        """Queue a copy of slot `src[i]` over slot `dst[i]`, in every layer.
 
-    cdef int refuse_races(self, Ids sources, Ids targets) except -1:
-        """Check the pairs that will be copied, as far as the host can see them."""
-        cdef vector[int32_t] read, written
-        cdef int32_t null_block = self.copy_args.null_block
-        cdef bint sees_src = not sources.host.empty()
-        for i in range(targets.host.size()):
-            dst = targets.host[i]
-            if dst != -1 and dst != null_block and not (sees_src and sources.host[i] == -1):
-                written.push_back(dst)
-                if sees_src and sources.host[i] != dst:
-                    read.push_back(sources.host[i])
-        refuse_repeats(written, "dst", -1, 1)
-        sort(written.begin(), written.end())
-        for src in read:
-            if binary_search(written.begin(), written.end(), src):
-                raise ValueError(f"block {src} is in both src and dst; use two calls")
-        return 0
+        It acts as if every source were read first, so `src` and `dst` may overlap in any way. No
+        slot may be written twice. A pair with -1, or with its destination in the null block, is
+        skipped.
+        """
+        self.layer(0)
+        self.copies.copy_slots(src, dst, self.pool.timeline.resolve(stream))
 
     def check(self):
         """Wait for this cache's queued work, and raise if a kernel skipped bad input since.

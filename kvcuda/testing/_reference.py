@@ -77,6 +77,13 @@ class ReferenceCache:
                 for part in self._parts:
                     part[:, target] = part[:, source]
 
+    def copy_slots(self, src: ArrayLike, dst: ArrayLike) -> None:
+        pairs, size = np.array([src, dst], np.int64), self._spec.block_size
+        wanted = (pairs != -1).all(axis=0) & (pairs[1] // size != self._null_block)
+        blocks, offsets = np.divmod(pairs[:, wanted], size)
+        for part in self._parts:
+            part[:, blocks[1], offsets[1]] = part[:, blocks[0], offsets[0]]
+
 
 def _convert(rows: Array, dtype: np.dtype[Any], scales: Array) -> Array:
     if rows.dtype == dtype:
