@@ -1,6 +1,8 @@
-"""Offload and retrieve against plain pinned copies, and SGLang's and vLLM's kernels."""
+"""Offload and retrieve against plain copies, batched DMA, SGLang's kernel and vLLM's Triton one."""
 
+import ctypes
 import time
+from functools import cache
 from statistics import median
 from typing import Any
 
@@ -16,6 +18,8 @@ from .timing import GIB, LINK_TURNS, Link, Result, Work, milliseconds, require_e
 
 URGENT_BYTES = 16 << 20
 LAYERS, BLOCK_SIZE, HEAD_DIM = 32, 16, 128
+DMA_TURNS = 3  # With small pages a turn takes half a second, far more than the link's noise.
+SOURCE, TARGET, HOST = range(3)  # A round trip's blocks.
 
 
 class Rig:
@@ -50,8 +54,28 @@ class Rig:
         require_equal(self.memory[:, :, target], self.memory[:, :, source], what)
 
 
+def check(status: int, call: str) -> None:
+    if status:
+        raise RuntimeError(f"{call} failed: {driver.CUresult(status).name}")
+
+
+@cache
+def find_memcpy_batch() -> Any:
+    """cuMemcpyBatchAsync as CUDA 12.8 declares it, taking C arrays as vLLM's C++ passes them.
+
+    The Python binding converts a list element by element, which would slow the baseline.
+    """
+    status, address, _ = driver.cuGetProcAddress(b"cuMemcpyBatchAsync", 12080, 0)
+    check(status, "cuGetProcAddress")
+    if not address:
+        raise RuntimeError("the batched DMA baseline needs a driver for CUDA 12.8 or later")
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    parameters = pointer, pointer, pointer, size, pointer, pointer, size, pointer, pointer
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+
+
 class Peers:
-    """SGLang's HiCache kernel and vLLM's Triton kernel, on the rig's blocks and a pinned GiB."""
+    """The baselines, which move pages between the rig's blocks and a pinned GiB."""
 
     def __init__(self, rig: Rig, pinned: kv.ndarray) -> None:
         self.row_bytes, page_bytes = rig.row_bytes, rig.row_bytes * BLOCK_SIZE
@@ -81,9 +105,38 @@ class Peers:
             page_size=BLOCK_SIZE,
         )
 
-    def vllm(self, src: int, dst: int) -> None:
+    def vllm_triton(self, src: int, dst: int) -> None:
         chunk = min(self.page_bytes, 8192)
         swap_blocks_batch(self.pages[src], self.pages[dst], self.sizes, bytes_per_chunk=chunk)
+
+    def batched_dma(self, src: int, dst: int) -> None:
+        """vLLM's default for every offload, and for retrieves of pages from 28 KiB."""
+        attributes, orders = driver.CUmemcpyAttributes(), driver.CUmemcpySrcAccessOrder
+        attributes.srcAccessOrder = (  # As vLLM chooses it.
+            orders.CU_MEMCPY_SRC_ACCESS_ORDER_ANY
+            if src == HOST
+            else orders.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        )
+        first_copy, failed_copy = ctypes.c_size_t(0), ctypes.c_size_t()
+        status = find_memcpy_batch()(
+            *(array.data_ptr() for array in (self.pages[dst], self.pages[src], self.sizes)),
+            len(self.sizes),
+            attributes.getPtr(),
+            ctypes.byref(first_copy),
+            1,
+            ctypes.byref(failed_copy),
+            shared_stream().handle,
+        )
+        check(status, "the batched DMA baseline's cuMemcpyBatchAsync")
+
+
+def dma_times(rig: Rig, peers: Peers) -> dict[str, float]:
+    rivals: dict[str, Work] = {
+        "dma_offload": lambda: peers.batched_dma(SOURCE, HOST),
+        "dma_retrieve": lambda: peers.batched_dma(HOST, TARGET),
+    }
+    rig.round_trip(rivals["dma_offload"], rivals["dma_retrieve"], "batched DMA")
+    return milliseconds(rivals, DMA_TURNS)
 
 
 def bandwidths(rig: Rig, link: Link, peers: Peers) -> dict[str, float]:
@@ -92,14 +145,15 @@ def bandwidths(rig: Rig, link: Link, peers: Peers) -> dict[str, float]:
         "kvcuda": (lambda: rig.offload(first), lambda: rig.retrieve(first)),
         "fragmented": (lambda: rig.offload(rig.shuffled), lambda: rig.retrieve(rig.shuffled)),
         "layerwise": (lambda: rig.offload(second), lambda: rig.retrieve(second, layerwise=True)),
-        "sglang": (lambda: peers.sglang(0, 2), lambda: peers.sglang(2, 1)),
-        "vllm": (lambda: peers.vllm(0, 2), lambda: peers.vllm(2, 1)),
+        "sglang": (lambda: peers.sglang(SOURCE, HOST), lambda: peers.sglang(HOST, TARGET)),
+        "vllm": (lambda: peers.vllm_triton(SOURCE, HOST), lambda: peers.vllm_triton(HOST, TARGET)),
     }
     rivals: dict[str, Work] = {
         "link_offload": lambda: link.copy(0, False),
         "link_retrieve": lambda: link.copy(1, True),
         "link_duplex": lambda: link.copy(1, True) + link.copy(0, False),
         "kvcuda_duplex": lambda: rig.retrieve(second) + rig.offload(first),
+        "bulk_retrieve": lambda: rig.retrieve(second, priority="low"),
         "first_layer": lambda: [rig.retrieve(second, layerwise=True)[0].layer(0)],
     }
     for name, (offload, retrieve) in trips.items():
@@ -159,8 +213,8 @@ def interference(rig: Rig, link: Link, peers: Peers) -> dict[str, float]:
         "step_alone": behind(list, step),
         "step_offload": behind(lambda: rig.offload(first), step),
         "step_retrieve": behind(lambda: rig.retrieve(second), step),
-        "step_sglang_offload": behind(lambda: beside(lambda: peers.sglang(0, 2)), step),
-        "step_sglang_retrieve": behind(lambda: beside(lambda: peers.sglang(2, 1)), step),
+        "step_sglang_offload": behind(lambda: beside(lambda: peers.sglang(SOURCE, HOST)), step),
+        "step_sglang_retrieve": behind(lambda: beside(lambda: peers.sglang(HOST, TARGET)), step),
     }
 
 
@@ -186,7 +240,9 @@ def measure() -> Result:
     for heads in 8, 1:
         rig = Rig(heads)
         peers = Peers(rig, link.pinned[2])
-        shapes[f"{heads}_heads"] = bandwidths(rig, link, peers) | interference(rig, link, peers)
+        shapes[f"{heads}_heads"] = (
+            dma_times(rig, peers) | bandwidths(rig, link, peers) | interference(rig, link, peers)
+        )
         rig.host.close()
     pinning = pinning_seconds()
 
@@ -201,6 +257,10 @@ def measure() -> Result:
         "fragmented_of_link": of_link("fragmented", "offload", "retrieve"),
         "duplex_of_link": of_link("kvcuda", "duplex"),
         "layerwise_of_link": of_link("layerwise", "retrieve"),
+        "bulk_retrieve_of_link": of_link("bulk", "retrieve"),
+        "vs_batched_dma": min(
+            ratios(("dma_offload", "kvcuda_offload"), ("dma_retrieve", "kvcuda_retrieve"))
+        ),
         "first_layer_share": max(ratios(("first_layer", "layerwise_retrieve"))),
         "urgent_slowdown": max(ratios(("urgent_behind", "urgent_alone"))),
         "step_slowdown": max(ratios(("step_offload", "step_alone"))),

@@ -11,7 +11,7 @@ from . import RESULTS
 PANELS = [
     ("bf16, against SGLang", "sglang", "kvcuda"),
     ("the same, L2 flushed before each replay", "sglang_flushed", "kvcuda_flushed"),
-    ("bf16 into fp8, against vLLM", "vllm_fp8", "kvcuda_fp8"),
+    ("bf16 into fp8, against vLLM's Triton kernel", "vllm_fp8", "kvcuda_fp8"),
 ]
 
 
@@ -38,21 +38,26 @@ def draw_store(run: dict[str, Any]) -> Figure:
 
 
 def draw_link(offload: dict[str, Any], packed: dict[str, Any]) -> Figure:
-    """Each rival against the plain copy that it took turns with."""
-    rivals = {
-        "vLLM": (offload["raw"]["milliseconds"], "vllm_"),
-        "SGLang": (offload["raw"]["milliseconds"], "sglang_"),
+    """Each rival that was measured, against the plain copy of its own run."""
+    known = {
+        "batched DMA": (offload["raw"]["milliseconds"], "dma_"),
+        "vLLM's Triton kernel": (offload["raw"]["milliseconds"], "vllm_"),
+        "SGLang's kernel": (offload["raw"]["milliseconds"], "sglang_"),
         "kvcuda": (offload["raw"]["milliseconds"], "kvcuda_"),
         "kvcuda, packed": (packed["raw"]["real_ms"], ""),
     }
+    rivals = {name: run for name, run in known.items() if f"{run[1]}offload" in run[0]["8_heads"]}
+    width = 1 / (len(rivals) + 1)
     cases = [(way, heads) for way in ("offload", "retrieve") for heads in (8, 1)]
     figure = Figure(figsize=(9, 4), layout="constrained")
     axes = figure.add_subplot()
     for i, (name, (shapes, prefix)) in enumerate(rivals.items()):
         times = [(way, shapes[f"{heads}_heads"]) for way, heads in cases]
         shares = [ms[f"link_{way}"] / ms[prefix + way] for way, ms in times]
-        bars = axes.bar(np.arange(len(cases)) + (i - 1.5) / 5, shares, 1 / 5, label=name)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=-14, color="white")
+        places = np.arange(len(cases)) + (i - (len(rivals) - 1) / 2) * width
+        bars = axes.bar(places, shares, width, label=name)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=1, bbox=backing)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(cases)), [f"{way}, KV heads: {heads}" for way, heads in cases])
     axes.set(ylabel="speed over one plain pinned copy's")

@@ -5,12 +5,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import geometric_mean
 from typing import Any
 
 import cupy
 import torch
-from sglang.kernels.ops.kvcache.kvcache import store_cache
+from sglang.kernels.ops.kvcache.kvcache import can_use_store_cache, store_cache
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
 import kvcuda as kv
@@ -29,6 +30,7 @@ from .timing import (
 LAYERS, BLOCK_SIZE, BLOCKS = 32, 16, 2048
 LAUNCHES = 4 * LAYERS  # In one graph, each with a K and V of its own.
 ROW_ELEMENTS = [2**n for n in range(6, 11)]
+LLAMA_ELEMENTS = 1024  # 8 KV heads of 128.
 TOKENS = [2**n for n in range(15)]
 
 
@@ -76,7 +78,7 @@ class Workload:
         arguments = self.sglang_arguments(memory)
         return lambda i: store_cache(*arguments[i])
 
-    def vllm(self, memory: Any, scale: Any) -> Call:
+    def vllm_triton(self, memory: Any, scale: Any) -> Call:
         def call(i: int) -> None:
             k, v, slots = self.operands[i]
             triton_reshape_and_cache_flash(k, v, *memory[i % LAYERS], slots, "fp8", scale, scale)
@@ -88,6 +90,15 @@ def wrap(memory: Any, **options: Any) -> kv.PagedCache:
     return kv.PagedCache.wrap(memory[:, 0], memory[:, 1], stream=shared_stream(), **options)
 
 
+def require_same_writes(memory: Any, ours: kv.Graph, theirs: kv.Graph, what: str) -> None:
+    results = []
+    for graph in ours, theirs:
+        memory.view(torch.uint8).fill_(0xA5)
+        graph.replay(stream=shared_stream())
+        results.append(memory.view(torch.int32).clone())
+    require_equal(results[0], results[1], what)
+
+
 def grid_point(elements: int, tokens: int, ballast: Any) -> dict[str, Any]:
     work, scale = Workload(elements, tokens), torch.full((1,), 0.5, device="cuda")
     wide, narrow = work.new_cache(), work.new_cache(torch.float8_e4m3fn)
@@ -95,16 +106,12 @@ def grid_point(elements: int, tokens: int, ballast: Any) -> dict[str, Any]:
         "kvcuda": work.kvcuda(wide),
         "sglang": work.sglang(wide),
         "kvcuda_fp8": work.kvcuda(narrow, k_scale=scale, v_scale=scale),
-        "vllm_fp8": work.vllm(narrow, scale),
+        "vllm_fp8": work.vllm_triton(narrow, scale),
     }
     graphs = {name: capture(call, LAUNCHES) for name, call in calls.items()}
-    for memory, pair in (wide, ["kvcuda", "sglang"]), (narrow, ["kvcuda_fp8", "vllm_fp8"]):
-        results = []
-        for name in pair:
-            memory.view(torch.uint8).fill_(0xA5)
-            graphs[name].replay(stream=shared_stream())
-            results.append(memory.view(torch.int32).clone())
-        require_equal(results[0], results[1], f"{pair[1]} at {tokens} rows of {elements}")
+    point = f"{tokens} rows of {elements}"
+    require_same_writes(wide, graphs["kvcuda"], graphs["sglang"], f"SGLang at {point}")
+    require_same_writes(narrow, graphs["kvcuda_fp8"], graphs["vllm_fp8"], f"vLLM at {point}")
 
     def flush() -> None:
         work.shuffle()
@@ -117,6 +124,29 @@ def grid_point(elements: int, tokens: int, ballast: Any) -> dict[str, Any]:
         **time_graphs(graphs, LAUNCHES, work.shuffle),
         **{f"{name}_flushed": value for name, value in flushed.items()},
     }
+
+
+def behind_producer(tokens: int) -> dict[str, Any]:
+    """Each store follows an ordinary kernel that writes its K and V, as a projection does.
+
+    That kernel does not trigger early, so stores cannot overlap as they do on the grid. Its time
+    is included.
+    """
+    work = Workload(LLAMA_ELEMENTS, tokens)
+    memory = work.new_cache()
+
+    def produced(store: Call) -> Call:
+        def call(i: int) -> None:
+            work.rows[i].mul_(1)  # It rewrites the same values, so replays stay comparable.
+            store(i)
+
+        return call
+
+    stores = {"kvcuda": work.kvcuda(memory), "sglang": work.sglang(memory), "producer": lambda i: i}
+    graphs = {name: capture(produced(store), LAUNCHES) for name, store in stores.items()}
+    what = f"SGLang behind a producer at {tokens} rows"
+    require_same_writes(memory, graphs["kvcuda"], graphs["sglang"], what)
+    return {"tokens": tokens, **time_graphs(graphs, LAUNCHES, work.shuffle)}
 
 
 def against_copy(elements: int, layout: str) -> dict[str, Any]:
@@ -139,7 +169,7 @@ def against_copy(elements: int, layout: str) -> dict[str, Any]:
 
 def host_times() -> dict[str, float]:
     """A decode step of 32 sequences on Llama 3.1 8B's shape."""
-    work = Workload(1024, 32)
+    work = Workload(LLAMA_ELEMENTS, 32)
     memories = {name: work.new_cache() for name in ("kvcuda", "kvcuda_cupy", "sglang")}
     sglang_arguments = work.sglang_arguments(memories["sglang"]) * 2
 
@@ -178,18 +208,31 @@ def first_call_seconds(library: str) -> float:
         return round(float(subprocess.check_output(command, env=env).split()[-1]), 3)
 
 
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+    time.sleep(0.5)  # The driver wipes freed memory in the background, which takes bandwidth.
+
+
+def ratios(points: list[dict[str, Any]], theirs: str, ours: str) -> list[float]:
+    return [point[theirs] / point[ours] for point in points]
+
+
 def measure() -> Result:
     shared_stream()
     torch.manual_seed(0)
+    with ThreadPoolExecutor() as threads:  # SGLang compiles a kernel for each size of row.
+        if not all(threads.map(can_use_store_cache, [2 * n for n in ROW_ELEMENTS])):
+            raise RuntimeError("SGLang's store kernel did not compile; its warning says why")
+    behind = [behind_producer(tokens) for tokens in TOKENS]
+    release_memory()
     first = {library: first_call_seconds(library) for library in ("kvcuda", "sglang")}
     host = host_times()
     ballast = torch.ones(2**26, device="cuda")  # Several times the L2 cache.
     grid, layouts = [], []
     for elements in ROW_ELEMENTS:
         grid += [grid_point(elements, tokens, ballast) for tokens in TOKENS]
-        torch.cuda.empty_cache()
-        time.sleep(0.5)  # The driver wipes freed memory in the background, which takes bandwidth.
-    for elements in 1024, 128:
+        release_memory()
+    for elements in LLAMA_ELEMENTS, 128:
         layouts += [against_copy(elements, layout) for layout in ("NHD", "HND", "HPND")]
 
     figures = {
@@ -197,11 +240,21 @@ def measure() -> Result:
         "call_vs_sglang": host["sglang"] / host["kvcuda"],
         "call_cupy_vs_sglang": host["sglang"] / host["kvcuda_cupy"],
         "first_call_vs_sglang": first["sglang"] / first["kvcuda"],
+        "behind_producer_vs_sglang": geometric_mean(ratios(behind, "sglang", "kvcuda")),
+        "behind_producer_vs_sglang_worst": min(ratios(behind, "sglang", "kvcuda")),
     }
+    llama = [point for point in grid if point["elements"] == LLAMA_ELEMENTS]
     for tail in "", "_flushed":
-        plain = [point[f"sglang{tail}"] / point[f"kvcuda{tail}"] for point in grid]
-        fp8 = [point[f"vllm_fp8{tail}"] / point[f"kvcuda_fp8{tail}"] for point in grid]
-        figures[f"gpu_vs_sglang{tail}"] = geometric_mean(plain)
-        figures[f"gpu_vs_sglang{tail}_worst"] = min(plain)
-        figures[f"fp8_vs_vllm{tail}"] = geometric_mean(fp8)
-    return figures, {"call_us": host, "first_call_s": first, "layouts_us": layouts, "grid_us": grid}
+        plain, fp8 = (f"sglang{tail}", f"kvcuda{tail}"), (f"vllm_fp8{tail}", f"kvcuda_fp8{tail}")
+        figures[f"gpu_vs_sglang{tail}"] = geometric_mean(ratios(grid, *plain))
+        figures[f"gpu_vs_sglang{tail}_worst"] = min(ratios(grid, *plain))
+        figures[f"fp8_vs_vllm{tail}"] = geometric_mean(ratios(grid, *fp8))
+        figures[f"llama_vs_sglang{tail}"] = geometric_mean(ratios(llama, *plain))
+        figures[f"llama_fp8_vs_vllm{tail}"] = geometric_mean(ratios(llama, *fp8))
+    return figures, {
+        "call_us": host,
+        "first_call_s": first,
+        "layouts_us": layouts,
+        "behind_producer_us": behind,
+        "grid_us": grid,
+    }

@@ -1,7 +1,8 @@
 """Sessions between processes against one contiguous NIXL write, and re-sharding against none.
 
-The figures are for TCP with the default staging: the one network that every machine has. `raw` also
-has pinned staging, and what UCX picks within a machine, where a write is a bare memory copy.
+The figures are for the default staging: over TCP, the one network that every machine has, and over
+the fast link that UCX picks within a GPU, where a write is a bare memory copy. `raw` also has
+pinned staging.
 """
 
 from __future__ import annotations
@@ -209,7 +210,9 @@ def run_trials(
 def measure() -> tuple[dict[str, float], dict[str, Any]]:
     settings = [Setting(tls, staging) for tls in (TCP, "all") for staging in STAGINGS]
     trials = list(run_trials(kv.Device(0), NUM_BLOCKS, settings))
-    figures = {name: trials[0][name] for name in ("of_nixl", "reshard_of_plain")}
+    tcp, fast = (trials[settings.index(Setting(tls, "auto"))] for tls in (TCP, "all"))
+    figures = {name: tcp[name] for name in ("of_nixl", "reshard_of_plain")}
+    figures["fast_link_of_nixl"] = fast["of_nixl"]
     return figures, {"bytes": NUM_BLOCKS * SPEC.block_bytes, "trials": trials}
 
 
