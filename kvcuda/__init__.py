@@ -11,7 +11,8 @@ from .offload._host_cache import HostCache
 from .offload._mover import Mover
 from .offload._transfer import Transfer
 from .paged._cache import PagedCache
-from .paged._spec import CacheSpec
+from .paged._spec import CacheSpec, StateSpec
+from .paged._states import StateCache
 from .paged._step import Step
 from .paged._table import BlockTable
 from .prefix._cache import PrefixCache, PrefixStats
@@ -46,6 +47,8 @@ __all__ = [
     "Shard",
     "SlotCache",
     "SlotStats",
+    "StateCache",
+    "StateSpec",
     "Step",
     "Stream",
     "Transfer",

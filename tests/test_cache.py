@@ -30,6 +30,8 @@ def test_layers_are_compact_aligned_and_zeroed(dev, layout, shape):
 
 def test_specs_are_values():
     assert len({SPEC, kv.CacheSpec(np.int64(1), 8, 128, 16, ml_dtypes.bfloat16)}) == 1
+    assert SPEC.window is None
+    assert replace(SPEC, window=8) != SPEC
     assert SPEC.block_bytes == 2 * 16 * 8 * 128 * 2
 
 
@@ -43,6 +45,7 @@ def test_specs_are_values():
         ({"dtype": "bf16"}, TypeError, "dtype is 'bf16'.*bfloat16"),
         ({"latent_dim": 128}, ValueError, "latent_dim is 128"),
         ({"latent_dim": 64}, ValueError, "v_head_dim is 128"),
+        ({"window": 0}, ValueError, "window is 0"),
         ({"block_size": 2**20}, ValueError, "bytes a layer"),
     ],
 )

@@ -22,6 +22,14 @@ def test_dropping_never_waits_for_the_device(dev, s):
         assert dev._pool.spare_bytes >= 2**21
 
 
+def test_free_and_total_memory_say_what_can_be_allocated(dev):
+    array = kv.zeros(2**26, "uint8", device=dev)
+    assert 0 < dev.free_bytes <= dev.total_bytes
+    assert dev.total_bytes > array.nbytes
+    with pytest.raises(MemoryError, match="is out of memory"):
+        dev._pool.require_room(dev.total_bytes + 1)
+
+
 def test_dropped_memory_is_reused_unless_it_was_exported(dev):
     def allocations_for(use):
         use(kv.empty(123_456, "uint8", device=dev))

@@ -46,7 +46,6 @@ cdef class Backend:
     cpdef int synchronize(self) except -1
 
     cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL
-    cdef object free_bytes(self)
     cdef int deallocate(self, char* address, bint on_host) except -1
     cdef char* map_pages(self, size_t nbytes) except? NULL
     cdef int unmap_pages(self, char* address, size_t nbytes) except -1

@@ -16,7 +16,8 @@ cdef class Backend:
         """Device or pinned memory, aligned to 256 bytes, or NULL if there is too little."""
         raise NotImplementedError
 
-    cdef object free_bytes(self):
+    def measure_memory(self):
+        """The device's free bytes, and its total."""
         raise NotImplementedError
 
     cdef int deallocate(self, char* address, bint on_host) except -1:

@@ -178,11 +178,11 @@ cdef class CudaBackend(Backend):
         self.leave(visit, status, "allocating memory")
         return address
 
-    cdef object free_bytes(self):
+    def measure_memory(self):
         cdef size_t free = 0, total = 0
         visit = self.enter()
         self.leave(visit, cu.cuMemGetInfo(&free, &total), "reading the GPU's free memory")
-        return free
+        return free, total
 
     cdef int deallocate(self, char* address, bint on_host) except -1:
         visit = self.enter()

@@ -70,6 +70,16 @@ class Device:
         """The GPU's model, or `"host"`."""
         return self._backend.name
 
+    @property
+    def free_bytes(self) -> int:
+        """The memory that no process holds now. That of dropped arrays counts after `trim()`."""
+        return self._backend.measure_memory()[0]
+
+    @property
+    def total_bytes(self) -> int:
+        """All its memory. For the host device, that is the machine's or its container's."""
+        return self._backend.measure_memory()[1]
+
     def stream(self, priority: Priority = "normal") -> Stream:
         """A new non-blocking stream. Among the driver's numbers, a lower one is more urgent."""
         return self._timeline.create(self._read_priority(priority))

@@ -36,7 +36,7 @@ from ._backend cimport (
     Rows,
 )
 
-from ._pinned import available_bytes
+from ._pinned import available_bytes, total_bytes
 
 
 cdef extern from "host_kernels.h":
@@ -161,8 +161,8 @@ cdef class HostBackend(Backend):
             return NULL
         return <char*>address
 
-    cdef object free_bytes(self):
-        return available_bytes()
+    def measure_memory(self):
+        return available_bytes(), total_bytes()
 
     cdef int deallocate(self, char* address, bint on_host) except -1:
         free(address)

@@ -149,14 +149,14 @@ cdef class Pool:
     cdef int refuse_shortage(self, int64_t nbytes) except -1:
         raise MemoryError(
             f"{self.timeline.device} is out of memory: {nbytes:,} bytes are needed, and "
-            f"{self.timeline.backend.free_bytes():,} are free"
+            f"{self.timeline.device.free_bytes:,} are free"
         )
 
     def require_room(self, int64_t nbytes):
         """Raise unless the device has that much free, so that a large request fails quickly."""
-        if nbytes > self.timeline.backend.free_bytes():
+        if nbytes > self.timeline.device.free_bytes:
             self.trim()
-            if nbytes > self.timeline.backend.free_bytes():
+            if nbytes > self.timeline.device.free_bytes:
                 self.refuse_shortage(nbytes)
 
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept:

@@ -60,7 +60,15 @@ def require_host_room(nbytes: int, what: str) -> None:
 
 
 def available_bytes() -> int:
-    (kib,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    return _host_bytes("MemAvailable")
+
+
+def total_bytes() -> int:
+    return _host_bytes("MemTotal")
+
+
+def _host_bytes(field: str) -> int:
+    (kib,) = re.findall(rf"{field}: *(\d+)", Path("/proc/meminfo").read_text())
     limits = [int(kib) * 1024]
     with contextlib.suppress(OSError, ValueError):  # A container's limit, if there is one.
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._pinned import pin_fresh, require_host_room
-from ..paged._spec import MAX_INDEX, CacheSpec, format_of
+from ..paged._spec import MAX_INDEX, Spec, format_of, require_spec
 from ._link import link_of
 from ._packing import max_spill_bytes, require_mapping, require_packable, stored_layer_bytes
 from ._spills import Spills
@@ -26,10 +26,9 @@ class HostCache:
     """
 
     def __init__(
-        self, spec: CacheSpec, num_blocks: int, *, device: DeviceLike, packed: bool = False
+        self, spec: Spec, num_blocks: int, *, device: DeviceLike, packed: bool = False
     ) -> None:
-        if not isinstance(spec, CacheSpec):
-            raise TypeError(f"spec must be a CacheSpec, not {type(spec)}")
+        require_spec(spec, "spec")
         self._spec, self._device = spec, Device(device)
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
         self._spills = None
@@ -101,7 +100,7 @@ class HostCache:
         return f"HostCache({self.spec}, num_blocks={self.num_blocks}, device={self.device}{packed})"
 
     @property
-    def spec(self) -> CacheSpec:
+    def spec(self) -> Spec:
         return self._spec
 
     @property

@@ -11,7 +11,7 @@ from ..core._integers import read_int
 from ..metrics._record import TransferRecord, milliseconds_since
 from ..metrics._recorder import Recorder, choose_recorder
 from ..metrics._trace import span
-from ..paged._cache import PagedCache
+from ..paged import BlockCache
 from ._host_cache import HostCache
 from ._link import SLICE_BYTES, Lane, Ticket, link_of
 from ._packing import Spillway
@@ -52,16 +52,17 @@ class Mover:
 
     def __init__(
         self,
-        cache: PagedCache,
+        cache: BlockCache,
         host: HostCache,
         *,
         staging_bytes: int = SLICE_BYTES,
         recorder: Recorder | None = None,
         rank: int | None = None,
     ) -> None:
-        for name, given, kind in ("cache", cache, PagedCache), ("host", host, HostCache):
-            if not isinstance(given, kind):
-                raise TypeError(f"{name} must be a {kind.__name__}, not {type(given)}")
+        if not isinstance(cache, BlockCache):
+            raise TypeError(f"cache must be a PagedCache or a StateCache, not {type(cache)}")
+        if not isinstance(host, HostCache):
+            raise TypeError(f"host must be a HostCache, not {type(host)}")
         if host.spec != cache.spec:
             raise ValueError(f"host is for {host.spec}, but cache is for {cache.spec}")
         if host.device is not cache.device:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._interop import device_of
 from ..core._ndarray import asarray, ndarray
+from ._base import BlockCache
 from ._layouts import array_shape, axes_of, compact_arrays, in_plain_order
 from ._ops import SCALE_RANGE, CacheOps
 from ._planes import Planes
@@ -23,13 +23,15 @@ if TYPE_CHECKING:
 _ROLES = "keys", "values"
 
 
-class PagedCache(CacheOps):
+class PagedCache(CacheOps, BlockCache):
     """The K and V of every layer, in blocks. Slot = block * block_size + offset.
 
     `null_block` reserves a block for padding, which is never written. An fp8 cache holds values
     divided by their scale: a number, or an array by layer or by layer and head. A scale array on
     the device is read at each launch.
     """
+
+    _spec: CacheSpec
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class PagedCache(CacheOps):
         k_scale: Any = 1.0,
         v_scale: Any = 1.0,
         latent_dim: int | None = None,
+        window: int | None = None,
         stream: StreamLike = None,
     ) -> PagedCache:
         """A cache over the runtime's own arrays, one a layer.
@@ -81,6 +84,7 @@ class PagedCache(CacheOps):
             first.dtype,
             v_head_dim=None if values is None else parts[1][0].shape[-1],
             latent_dim=latent_dim,
+            window=window,
         )
         self = cls.__new__(cls)
         self._describe(spec, size["P"], first.device, layout, null_block)
@@ -102,20 +106,8 @@ class PagedCache(CacheOps):
         return self._spec
 
     @property
-    def num_blocks(self) -> int:
-        return self._num_blocks
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
     def layout(self) -> str:
         return self._layout
-
-    @property
-    def null_block(self) -> int | None:
-        return self._null_block
 
     @property
     def keys(self) -> tuple[ndarray, ...]:
@@ -148,7 +140,7 @@ class PagedCache(CacheOps):
                 raise ValueError(f"{name} has shape {array.shape}, but must have {shape}")
 
     def _read_scales(self, k_scale: Any, v_scale: Any, stream: StreamLike) -> list[ndarray]:
-        self._fixed_scales: dict[str, NDArray[np.float32] | None] = {}  # None if it can change.
+        self._fixed_scales = {}
         if self._spec.latent_dim:
             if not _is_one(v_scale):
                 raise ValueError("an MLA cache has one row, so it takes k_scale but no v_scale")

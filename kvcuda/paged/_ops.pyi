@@ -12,8 +12,7 @@ _Out = TypeVar("_Out")
 SCALE_RANGE: tuple[float, float]
 
 class CacheOps:
-    @property
-    def _planes(self) -> Planes: ...
+    _planes: Planes
     def _bind(
         self,
         planes: Planes,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ..core._dtypes import as_dtype
 from ..core._integers import read_int
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES)
 MAX_LAYERS = 4096
+MAX_STATE_ARRAYS = 15  # A kernel's grid has room for 65,535 planes.
+MAX_STATE_DIMS = 7  # An array has 8, and the slots take one.
 MAX_INDEX = 2**31 - 1  # Kernels count slots, and a page's bytes, in 31 bits.
 
 
@@ -25,6 +29,7 @@ class CacheSpec:
 
     `v_head_dim` makes V narrower or wider than K. `latent_dim` makes it an MLA cache, which keeps
     one row of `head_dim` elements: the latent, then the rotary part. V is then that latent.
+    With `window`, a token sees only itself and the `window - 1` tokens before it.
     """
 
     num_layers: int
@@ -34,6 +39,7 @@ class CacheSpec:
     dtype: np.dtype[Any]
     v_head_dim: int
     latent_dim: int | None
+    window: int | None = None
 
     def __init__(
         self,
@@ -45,6 +51,7 @@ class CacheSpec:
         *,
         v_head_dim: int | None = None,
         latent_dim: int | None = None,
+        window: int | None = None,
     ) -> None:
         head_dim = read_int(head_dim, "head_dim", 1, MAX_INDEX)
         if latent_dim is not None:
@@ -61,11 +68,11 @@ class CacheSpec:
             dtype=as_dtype(dtype).numpy,
             v_head_dim=read_int(v_head_dim, "v_head_dim", 1, MAX_INDEX),
             latent_dim=latent_dim,
+            window=None if window is None else read_int(window, "window", 1, MAX_INDEX),
         )
         if self.dtype.name not in CACHE_DTYPES:
             raise TypeError(f"dtype is {self.dtype}, but must be one of {', '.join(CACHE_DTYPES)}")
-        if (layer_bytes := self._format.layer_bytes) > MAX_INDEX:
-            raise ValueError(f"a block takes {layer_bytes:,} bytes a layer, over {MAX_INDEX:,}")
+        _check_size(self._format, "a block")
 
     @property
     def block_bytes(self) -> int:
@@ -80,9 +87,89 @@ class CacheSpec:
             for role, width in widths.items()
             if width
         )
+        encoding = self.dtype.name + (f" with a window of {self.window}" if self.window else "")
         is_fp8 = self.dtype.name in FP8_DTYPES
-        return BlockFormat(self.num_layers, planes, self.dtype.name, self.block_size, is_fp8)
+        return BlockFormat(self.num_layers, planes, encoding, self.block_size, is_fp8)
 
 
-def format_of(spec: CacheSpec) -> BlockFormat:
+@dataclass(frozen=True, init=False)
+class StateSpec:
+    """What one sequence's recurrent state holds: in each layer, `{name: (shape, dtype)}`.
+
+    The order of the names does not matter. `arrays` has them sorted.
+    """
+
+    num_layers: int
+    arrays: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+
+    def __init__(
+        self, num_layers: int, arrays: Mapping[str, tuple[Sequence[int] | int, DTypeLike]]
+    ) -> None:
+        if not isinstance(arrays, Mapping):
+            raise TypeError(f"arrays must be a dict of name: (shape, dtype), not {type(arrays)}")
+        if not 1 <= len(arrays) <= MAX_STATE_ARRAYS:
+            raise ValueError(
+                f"arrays has {len(arrays)} names, but must have 1 to {MAX_STATE_ARRAYS}"
+            )
+        checked = {name: _read_state_array(name, entry) for name, entry in arrays.items()}
+        self.__dict__.update(
+            num_layers=read_int(num_layers, "num_layers", 1, MAX_LAYERS),
+            arrays=MappingProxyType(dict(sorted(checked.items()))),
+        )
+        _check_size(self._format, "a state")
+
+    def __hash__(self) -> int:
+        return hash((self.num_layers, *self.arrays.items()))
+
+    def __reduce__(self) -> tuple[type[StateSpec], tuple[object, ...]]:
+        return StateSpec, (self.num_layers, dict(self.arrays))
+
+    def __repr__(self) -> str:
+        arrays = {name: (shape, dtype.name) for name, (shape, dtype) in self.arrays.items()}
+        return f"StateSpec(num_layers={self.num_layers}, arrays={arrays})"
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of one state, over all layers."""
+        return self._format.block_bytes
+
+    @cached_property
+    def _format(self) -> BlockFormat:
+        planes = tuple(
+            PlaneFormat(0, name, dtype, shape, None) for name, (shape, dtype) in self.arrays.items()
+        )
+        listed = ", ".join(f"{p.role!a} {p.dtype.name}{list(p.shape)}" for p in planes)
+        return BlockFormat(self.num_layers, planes, f"a state of {listed}", None)
+
+
+Spec = CacheSpec | StateSpec
+
+
+def format_of(spec: Spec) -> BlockFormat:
     return spec._format
+
+
+def require_spec(spec: object, name: str) -> None:
+    if not isinstance(spec, Spec):
+        raise TypeError(f"{name} must be a CacheSpec or a StateSpec, not {type(spec)}")
+
+
+def _check_size(block_format: BlockFormat, what: str) -> None:
+    if (nbytes := block_format.layer_bytes) > MAX_INDEX:
+        raise ValueError(f"{what} takes {nbytes:,} bytes a layer, over {MAX_INDEX:,}")
+
+
+def _read_state_array(name: str, entry: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if not isinstance(name, str):
+        raise TypeError(f"a name in arrays must be a string, not {name!r}")
+    match entry:
+        case [[*shape], dtype]:
+            pass
+        case [SupportsIndex() as size, dtype]:
+            shape = [size]
+        case _:
+            raise TypeError(f"arrays[{name!r}] must be (shape, dtype), not {entry!r}")
+    if len(shape) > MAX_STATE_DIMS:
+        raise ValueError(f"{name!r} has {len(shape)} dimensions, over {MAX_STATE_DIMS}")
+    sizes = (read_int(size, f"a size in the shape of {name!r}", 1, MAX_INDEX) for size in shape)
+    return tuple(sizes), as_dtype(dtype, f"the dtype of {name!r}").numpy

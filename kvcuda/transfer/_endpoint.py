@@ -23,6 +23,7 @@ from ..offload._packing import require_packable
 from ..offload._route import Blocks
 from ..paged._cache import PagedCache
 from ..paged._spec import format_of
+from ..paged._states import StateCache
 from ._engine import Engine
 from ._home import Home
 from ._job import Request
@@ -72,6 +73,8 @@ class Endpoint:
         recorder: Recorder | None = None,
         rank: int | None = None,
     ) -> None:
+        if isinstance(cache, StateCache):
+            raise TypeError("an Endpoint sends only paged blocks, but cache is a StateCache")
         if not isinstance(cache, PagedCache):
             raise TypeError(f"cache must be a PagedCache, not {type(cache)}")
         name, model = _read_name(name, "name"), _read_name(model, "model")

@@ -29,7 +29,7 @@ class Hello(NamedTuple):
     name: str
     instance: str  # Differs after a restart.
     model: str
-    dtype: str
+    dtype: str  # The block format's encoding, which also names a window.
     head_dim: int
     v_head_dim: int
     latent_dim: int  # 0 unless it is MLA.

@@ -141,3 +141,12 @@ def test_senders_must_hold_everything_once(rank, places, message):
     for each in d, *senders:
         assert message in each.finish(1).message
     assert d.wrong_blocks() == []
+
+
+def test_peers_must_have_the_same_window(rank):
+    windowed = replace(MODEL, window=128)
+    receiver = rank("d", windowed)
+    assert rank("p", windowed).connect(receiver.get("address")) == "d"
+    for name, window in ("full", None), ("wider", 256):
+        with pytest.raises(ConnectionError, match="'bfloat16 with a window of 128' at 'd'"):
+            rank(name, replace(MODEL, window=window)).connect(receiver.get("address"))
