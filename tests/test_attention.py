@@ -1,5 +1,6 @@
 """Other people's attention kernels read each layout in place, through a step's own tables."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 import kvcuda as kv
+
+from .helpers import LAYOUTS
 
 LENGTHS = [1, 128, 37, 300]
 HEADS, KV_HEADS, HEAD_DIM, MAX_TOKENS = 8, 4, 128, 4096
@@ -128,3 +131,128 @@ def test_flex_attention(gpu, layout):
     kernel = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
     mixed = kernel(q[:, :, None], keys, values, block_mask=mask, enable_gqa=True)
     assert_close(mixed[:, :, 0].float().cpu().numpy(), case)
+
+
+class Sequences:
+    """Three sequences of random Q, K and V, in shuffled blocks that held other values."""
+
+    LENGTH, PAD_ROWS = 400, 5
+
+    def __init__(self, stream, layout, window):
+        dev, rng = stream.device, np.random.default_rng(0)
+        self.stream, self.window, self.ends = stream, window, np.zeros(3, int)
+        self.qkv = rng.normal(size=(3, self.LENGTH, HEADS + 2 * KV_HEADS, HEAD_DIM))
+        self.qkv[:, :, :HEADS] *= 2
+        self.qkv = self.qkv.astype("bfloat16")
+        blocks = rng.permutation(3 * self.LENGTH // 16).reshape(3, -1)
+        self.table = kv.BlockTable(self.PAD_ROWS, blocks.shape[1], 16, device=dev)
+        for row, ids in enumerate(blocks):
+            self.table.append(row, ids)
+        if layout == "gaps":  # Each block in one piece, with room for more than this layer.
+            shape = blocks.size, 3, 16, KV_HEADS, HEAD_DIM
+            memory = kv.empty(shape, "bfloat16", device=dev)
+            self.cache = kv.PagedCache.wrap([memory[:, 1]], [memory[:, 2]])
+        else:
+            spec = kv.CacheSpec(1, KV_HEADS, HEAD_DIM, 16, "bfloat16")
+            self.cache = kv.PagedCache(spec, blocks.size, device=dev, layout=layout)
+        for array in self.cache.keys + self.cache.values:
+            array.copy_from(np.full(array.shape, 5, "bfloat16"), stream=stream)
+        self.fused = kv.zeros((3 * self.LENGTH, *self.qkv.shape[2:]), "bfloat16", device=dev)
+
+    def advance(self, counts, pad_tokens=None):
+        """Commit a step and upload its QKV. Returns it, and the attention of its tokens."""
+        step = self.table.commit(
+            range(len(counts)),
+            self.ends[: len(counts)],
+            counts,
+            pad_rows=self.PAD_ROWS,
+            pad_tokens=pad_tokens,
+            stream=self.stream,
+        )
+        tokens, expected = [], []
+        for row, count in enumerate(counts):
+            q, k, v = np.split(self.qkv[row], [HEADS, HEADS + KV_HEADS], axis=1)
+            for at in range(self.ends[row], self.ends[row] + count):
+                seen = np.s_[max(at + 1 - (self.window or self.LENGTH), 0) : at + 1]
+                tokens.append(self.qkv[row, at])
+                expected.append(attend(q[at], k[seen], v[seen]))
+            self.ends[row] += count
+        self.fused[: len(tokens)].copy_from(np.stack(tokens), stream=self.stream)
+        return step, np.stack(expected)
+
+    def store(self, step):
+        k, v = self.fused[:, HEADS:-KV_HEADS], self.fused[:, -KV_HEADS:]
+        self.cache.store(0, k, v, step.slot_mapping, stream=self.stream)
+
+
+@pytest.fixture(scope="module", params=["flashinfer", "vllm"])
+def library(gpu, request):
+    """A class of benchmarks.attention."""
+    pytest.importorskip("torch")
+    from benchmarks import attention
+
+    if request.param == "vllm":
+        pytest.importorskip("vllm.v1.attention.ops.triton_unified_attention")
+        return attention.VllmTriton
+    pytest.importorskip("flashinfer.jit.attention")
+    with ThreadPoolExecutor() as threads:  # About a minute each: with a window, and without.
+        list(threads.map(attention.compile_flashinfer, [HEAD_DIM] * 2, [False, True]))
+    return attention.FlashInfer
+
+
+@pytest.fixture
+def torch_stream(gpu):
+    """A stream of ours that is also torch's current one."""
+    torch, stream = pytest.importorskip("torch"), gpu.stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        yield stream
+    stream.synchronize()
+
+
+def queries_and_output(sequences, num_tokens):
+    import torch
+
+    q = torch.from_dlpack(sequences.fused)[:num_tokens, :HEADS]
+    return q, torch.full(q.shape, torch.nan, dtype=q.dtype, device=q.device)
+
+
+def assert_attention(out, expected):
+    found = out[: len(expected)].float().cpu().numpy()
+    np.testing.assert_allclose(found, expected, atol=0.04, rtol=0.01)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("layout", [*LAYOUTS, "gaps"])
+def test_chunked_prefill(library, torch_stream, layout, window):
+    sequences = Sequences(torch_stream, layout, window)
+    attention = library(sequences.cache, HEADS, window)
+    assert attention.keys[0].data_ptr() == sequences.cache.keys[0].ptr
+    assert attention.values[0].data_ptr() == sequences.cache.values[0].ptr
+    for counts in [1, 128, 37], [2, 1, 200], [13, 5]:
+        step, expected = sequences.advance(counts)
+        q, out = queries_and_output(sequences, sum(counts))
+        attention.plan(step, counts)
+        sequences.store(step)
+        attention.run(0, q, out)
+        assert_attention(out, expected)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("layout", [*LAYOUTS, "gaps"])
+def test_decode_in_a_graph(library, torch_stream, layout, window):
+    """One capture serves later steps, as sequences enter new blocks and one leaves the batch."""
+    sequences = Sequences(torch_stream, layout, window)
+    attention = library(sequences.cache, HEADS, window)
+    sequences.store(sequences.advance([1, 126, 300])[0])
+    q, out = queries_and_output(sequences, sequences.PAD_ROWS)
+    graph = None
+    for counts in [1, 1, 1], [1, 1, 1], [1, 1, 1], [1, 1]:
+        step, expected = sequences.advance(counts, pad_tokens=sequences.PAD_ROWS)
+        attention.plan(step)
+        if graph is None:
+            attention.run(0, q, out)  # It may compile or load its kernel.
+            with torch_stream.device.capture(torch_stream) as graph:
+                sequences.store(step)
+                attention.run(0, q, out)
+        graph.replay(stream=torch_stream)
+        assert_attention(out, expected)
