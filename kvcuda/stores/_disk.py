@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
 from ._disk_files import BlockFiles, Pieces, size_of
-from ._disk_index import PACKED, RAW, CorruptIndex, Entry, Index, Tables, UnknownFormat
+from ._disk_index import PACKED, RAW, CorruptIndex, Entry, Index, State, Tables, UnknownFormat
 
 __all__ = ["PACKED", "RAW", "Disk", "Entry", "Pieces", "Write"]
 
@@ -64,11 +64,11 @@ class Disk:
             raise ValueError("disk is empty; give a folder, or None for no disk tier")
         self._folder = Path(folder).expanduser().absolute()
         self._files = BlockFiles(self._folder / BLOCKS_NAME)
-        self._index = Index(self._folder / INDEX_NAME)
+        self._index = Index(self._folder / INDEX_NAME, on_new=self._remove_strays)
         self._warn_damage, self._warn_failure = WarnOnce(), WarnOnce()
         self._check_folder()
         with self._noting_failure(OSError, sqlite3.OperationalError):
-            with self._noting_damage(), self._changing() as tables:
+            with self._noting_failure(), self._index.changing() as tables:
                 tables.recount()
             self._tidy()
 
@@ -95,8 +95,8 @@ class Disk:
             depths = tables.depths([(keys, min(count, len(keys))) for keys, count in chains])
         if used and any(depths):
             last = [keys[n - 1] for (keys, _), n in zip(chains, depths, strict=True) if n]
-            with self._noting_failure(*FAILURES), self._changing() as tables:
-                tables.touch(last, now=tables.tick(1)[0])
+            with self._noting_failure(*FAILURES), self._index.changing() as tables:
+                tables.touch(last, now=tables.tick(tables.state(), 1)[0])
         return depths
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
@@ -132,7 +132,7 @@ class Disk:
                 return False
             cause = str(error)
         with self._noting_failure(*FAILURES):
-            with self._changing() as tables:
+            with self._index.changing() as tables:
                 if tables.number(entry.key) != entry.number:  # Evicted since it was found.
                     return False
                 tables.drop(entry.number)
@@ -171,12 +171,12 @@ class Disk:
         Returns the keys that are stored, the blocks to write by their numbers, and the numbers of
         the evicted files. Those go only after the commit, or a kill would look like damage.
         """
-        with self._changing() as tables:
-            self._sweep(tables)
+        with self._index.changing() as tables:
+            state = self._sweep(tables)
             stored = tables.numbers(keys)
             wanted = _new_blocks(blocks, stored)
-            free_bytes = self._budget_bytes - tables.nbytes()
-            now, *numbers = tables.tick(1 + len(wanted))
+            free_bytes = self._budget_bytes - state.nbytes
+            now, *numbers = tables.tick(state, 1 + len(wanted))
             tables.touch(list(stored), now)
             lacking_bytes = sum(block.size for block in wanted) - free_bytes
             evicted = tables.evict(lacking_bytes, spare_used=now)
@@ -212,7 +212,7 @@ class Disk:
         removed: list[int],
     ) -> Container[bytes]:
         """Ends the reservation, and returns those of `keys` that are now stored."""
-        with self._changing() as tables:
+        with self._index.changing() as tables:
             # Meanwhile others may have stored these keys, evicted a parent or replaced the index.
             stored = tables.numbers(keys)
             rows = []
@@ -231,45 +231,42 @@ class Disk:
         """Removes the files of dropped blocks, and evicts down to the budget."""
         evicted = True
         while evicted:
-            with self._changing() as tables:
-                self._sweep(tables)
-                evicted = bool(tables.evict(tables.nbytes() - self._budget_bytes, spare_used=None))
+            with self._index.changing() as tables:
+                excess_bytes = self._sweep(tables).nbytes - self._budget_bytes
+                evicted = bool(tables.evict(excess_bytes, spare_used=None))
 
-    def _sweep(self, tables: Tables) -> None:
-        """Removes the files of dropped blocks, and those that killed writers left."""
+    def _sweep(self, tables: Tables) -> State:
+        """Removes the files of dropped blocks and killed writers. Returns the state after that."""
+        state = tables.state()
+        if not state.has_loose:
+            return state
         loose = tables.loose()
         if any(loose.values()) and self._files.has_writers():
             loose = {number: reserved for number, reserved in loose.items() if not reserved}
         self._files.remove(loose)
         tables.release(list(loose))
+        return tables.state()
 
-    @contextmanager
-    def _changing(self) -> Iterator[Tables]:
+    def _remove_strays(self) -> None:
+        """Removes the files of an index that is lost."""
         self._files.make_folder()
-        with self._index.changing() as tables:
-            if tables.is_new and (strays := self._files.numbers()):
-                self._warn_damage(f"kvcuda is emptying {self._folder}: its index is lost")
-                self._files.remove(strays)
-            yield tables
+        if strays := self._files.numbers():
+            self._warn_damage(f"kvcuda is emptying {self._folder}: its index is lost")
+            self._files.remove(strays)
 
     @contextmanager
-    def _noting_damage(self) -> Iterator[None]:
+    def _noting_failure(self, *failures: type[Exception]) -> Iterator[None]:
+        """Turns a corrupt index, and any of `failures`, into a warning."""
         try:
             yield
         except CorruptIndex as error:
             self._warn_damage(f"kvcuda is emptying {self._folder}: its index is corrupt: {error}")
-
-    @contextmanager
-    def _noting_failure(self, *failures: type[Exception]) -> Iterator[None]:
-        try:
-            with self._noting_damage():
-                yield
         except failures as error:
             self._warn_failure(f"kvcuda is dropping writes to {self._folder}: {error}")
 
     @contextmanager
     def _missing_on_failure(self) -> Iterator[None]:
-        with suppress(*FAILURES), self._noting_damage():
+        with suppress(*FAILURES), self._noting_failure():
             yield
 
     def _check_folder(self) -> None:

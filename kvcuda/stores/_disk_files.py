@@ -7,7 +7,7 @@ import fcntl
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,11 +46,9 @@ class BlockFiles:
         matches = map(NAME.fullmatch, os.listdir(self._folder))
         return [int(match[1], 16) for match in matches if match]
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> AbstractContextManager[None]:
         """Tells every process that a writer is alive. The kernel ends that if it is killed."""
-        with self._flock(fcntl.LOCK_SH):
-            yield
+        return self._flock(fcntl.LOCK_SH)
 
     def has_writers(self) -> bool:
         with suppress(BlockingIOError), self._flock(fcntl.LOCK_EX | fcntl.LOCK_NB):
@@ -59,7 +57,11 @@ class BlockFiles:
 
     @contextmanager
     def _flock(self, operation: int) -> Iterator[None]:
-        fd = os.open(self._folder, os.O_RDONLY)
+        try:
+            fd = os.open(self._folder, os.O_RDONLY)
+        except FileNotFoundError:
+            self.make_folder()
+            fd = os.open(self._folder, os.O_RDONLY)
         try:
             fcntl.flock(fd, operation)
             yield

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
 import sqlite3
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,6 +56,13 @@ FROM_VERSION_1 = (
     "ALTER TABLE blocks ADD COLUMN encoding INTEGER NOT NULL DEFAULT 0",
     f"PRAGMA user_version = {VERSION}",
 )
+WRITER_SETTINGS = (
+    # Either would lock readers out for long. Surviving kill -9 takes no fsync.
+    "PRAGMA synchronous = OFF",
+    "PRAGMA cache_spill = OFF",
+    # A statement of many rows keeps an undo log, which would otherwise overflow to a file.
+    "PRAGMA temp_store = MEMORY",
+)
 
 T = TypeVar("T")
 log = logging.getLogger("kvcuda.prefix")
@@ -69,6 +78,12 @@ class Entry(NamedTuple):
     crc: int
 
 
+class State(NamedTuple):
+    nbytes: int
+    clock: int
+    has_loose: bool
+
+
 class UnknownFormat(ValueError):
     """The index is another program's, or another version's."""
 
@@ -80,12 +95,16 @@ class CorruptIndex(Exception):
 class Index:
     """The database's connections, and its creation and replacement. Any thread may use it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, on_new: Callable[[], None]) -> None:
+        """`on_new` runs before a new index is started, while no other process can change it."""
+        self._path, self._on_new = path, on_new
         self._corrupt_inode: int | None = None
         self._reader: sqlite3.Connection | None = None  # Kept, since lookups are many.
         self._reader_inode: int | None = None
         self._reader_lock = threading.Lock()
+        # Connections for changes that no thread is using, with their files' inodes. A thread takes
+        # one out while it uses it, so threads wait for each other in SQLite, as processes do.
+        self._idle_writers: deque[tuple[sqlite3.Connection, int]] = deque()
 
     @contextmanager
     def reading(self) -> Iterator[Tables]:
@@ -95,11 +114,15 @@ class Index:
             if self._reader is None or inode != self._reader_inode:  # A process replaced it.
                 self._close_reader()
                 self._reader, self._reader_inode = self._connect(READ_WAIT_SECONDS), inode
-            with self._noting_corruption(inode), self._reader as db:
-                db.execute("BEGIN")
-                if self._check_format(db) != VERSION:
-                    raise FileNotFoundError(f"{self._path} awaits its first change")
-                yield Tables(db)
+            try:
+                with self._reader as db:
+                    db.execute("BEGIN")
+                    if self._check_format(db) != VERSION:
+                        raise FileNotFoundError(f"{self._path} awaits its first change")
+                    yield Tables(db)
+            except Exception as error:
+                self._raise_if_corrupt(error, inode)
+                raise
 
     @contextmanager
     def changing(self) -> Iterator[Tables]:
@@ -107,14 +130,11 @@ class Index:
 
         It creates a missing index, and migrates an old one.
         """
-        inode = self._prepare_file()
-        with self._noting_corruption(inode), closing(self._connect(WRITE_WAIT_SECONDS)) as db:
-            with db:  # First of all, as another version's schema may look corrupt to this one.
-                db.execute("BEGIN")
-                self._check_format(db)
-            # Either would lock readers out for long. Surviving kill -9 takes no fsync.
-            db.execute("PRAGMA synchronous = OFF")
-            db.execute("PRAGMA cache_spill = OFF")
+        kept = self._take_writer()
+        db, inode = kept or self._open_writer()
+        try:
+            if not kept:
+                self._set_up_writer(db)
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 version = self._check_format(db)
@@ -122,30 +142,50 @@ class Index:
                     for statement in FROM_VERSION_1:
                         db.execute(statement)
                 elif version is None:
+                    self._on_new()
                     for statement in SCHEMA:
                         db.execute(statement)
                     # At random, so that no number from a lost index names a file of this one.
                     db.execute("INSERT INTO state VALUES (0, ?)", [secrets.randbits(62)])
-                yield Tables(db, is_new=version is None)
+                yield Tables(db)
+        except BaseException as error:
+            db.close()  # The fault may be the connection's own, so the next change makes another.
+            self._raise_if_corrupt(error, inode)
+            raise
+        if self._idle_writers:  # Threads seldom change the index at once, so one is enough.
+            db.close()
+        else:
+            self._idle_writers.append((db, inode))
         if version == 1:
             log.info("migrated %s from format version 1 to %d", self._path.parent, VERSION)
 
     def close(self) -> None:
         with self._reader_lock:
             self._close_reader()
+        with suppress(IndexError):
+            while True:
+                self._idle_writers.pop()[0].close()
 
     def _close_reader(self) -> None:
         if self._reader is not None:
             self._reader.close()
         self._reader = None
 
-    def _connect(self, wait_seconds: float) -> sqlite3.Connection:
-        uri = f"{self._path.as_uri()}?mode=rw"  # SQLite would create it readable by all.
-        return sqlite3.connect(
-            uri, timeout=wait_seconds, isolation_level=None, check_same_thread=False, uri=True
-        )
+    def _take_writer(self) -> tuple[sqlite3.Connection, int] | None:
+        """An idle connection and its inode, unless its file is corrupt, replaced or deleted."""
+        try:
+            db, inode = self._idle_writers.pop()
+        except IndexError:
+            return None
+        # An open connection keeps its inode from being reused, so no new file can pass for it.
+        with suppress(OSError):
+            if self._corrupt_inode is None and os.stat(self._path).st_ino == inode:
+                return db, inode
+        db.close()
+        return None
 
-    def _prepare_file(self) -> int:
+    def _open_writer(self) -> tuple[sqlite3.Connection, int]:
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         corrupt, self._corrupt_inode = self._corrupt_inode, None
         with suppress(FileNotFoundError):
             if self._path.stat().st_ino == corrupt:
@@ -153,15 +193,26 @@ class Index:
         # Never open an existing one: closing it would drop the process's SQLite locks on it.
         with suppress(FileExistsError):
             self._path.touch(0o600, exist_ok=False)
-        return self._path.stat().st_ino
+        inode = self._path.stat().st_ino
+        return self._connect(WRITE_WAIT_SECONDS), inode
+
+    def _set_up_writer(self, db: sqlite3.Connection) -> None:
+        with db:  # First of all, as another version's schema may look corrupt to this one.
+            db.execute("BEGIN")
+            self._check_format(db)
+        for statement in WRITER_SETTINGS:
+            db.execute(statement)
+
+    def _connect(self, wait_seconds: float) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode=rw"  # SQLite would create it readable by all.
+        return sqlite3.connect(
+            uri, timeout=wait_seconds, isolation_level=None, check_same_thread=False, uri=True
+        )
 
     def _check_format(self, db: sqlite3.Connection) -> int | None:
         """Raises unless the database is ours or blank. Returns its version, or None if blank."""
-        application, version, changes = (
-            db.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("application_id", "user_version", "schema_version")
-        )
-        if application == version == changes == 0:
+        application, version = _pragma(db, "application_id"), _pragma(db, "user_version")
+        if application == version == 0 and _pragma(db, "schema_version") == 0:
             return None
         if application != APPLICATION_ID:
             raise UnknownFormat(f"{self._path} is another program's database; use another folder")
@@ -170,22 +221,19 @@ class Index:
                 f"{self._path} has format version {version}, but this kvcuda reads versions "
                 f"1 to {VERSION}; upgrade kvcuda or use another folder"
             )
-        return int(version)
+        return version
 
-    @contextmanager
-    def _noting_corruption(self, inode: int) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.ProgrammingError:
-            raise
-        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-            # SQLite has no checksums, so damage also shows as a missing table, a broken
-            # constraint, or a message that is not text.
-            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
-            if isinstance(error, sqlite3.OperationalError) and code != sqlite3.SQLITE_ERROR:
-                raise  # Locked, full, out of descriptors and the like.
-            self._corrupt_inode = inode
-            raise CorruptIndex(str(error)) from error
+    def _raise_if_corrupt(self, error: BaseException, inode: int) -> None:
+        # SQLite has no checksums, so damage also shows as a missing table, a broken constraint, or
+        # a message that is not text.
+        match error:
+            case sqlite3.ProgrammingError():
+                pass
+            case sqlite3.OperationalError(sqlite_errorcode=code) if code != sqlite3.SQLITE_ERROR:
+                pass  # Locked, full, out of descriptors and the like.
+            case sqlite3.DatabaseError() | UnicodeDecodeError():
+                self._corrupt_inode = inode
+                raise CorruptIndex(str(error)) from error
 
 
 class Tables:
@@ -195,18 +243,19 @@ class Tables:
     in `loose` while it is being written or awaits removal.
     """
 
-    def __init__(self, db: sqlite3.Connection, is_new: bool = False) -> None:
+    def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self.is_new = is_new
 
-    def nbytes(self) -> int:
-        return self._integer("SELECT nbytes FROM state")
+    def state(self) -> State:
+        query = "SELECT nbytes, clock, EXISTS (SELECT 1 FROM loose) FROM state"
+        nbytes, clock, has_loose = self._integers(query)
+        return State(nbytes, clock, bool(has_loose))
 
     def live_bytes(self) -> int:
         """`nbytes` without the files that await removal, whose room a writer may have reserved."""
-        return self._integer(
-            "SELECT nbytes - (SELECT ifnull(sum(size), 0) FROM loose WHERE NOT reserved) FROM state"
-        )
+        query = """SELECT nbytes - (SELECT ifnull(sum(size), 0) FROM loose WHERE NOT reserved)
+            FROM state"""
+        return self._integers(query)[0]
 
     def number(self, key: bytes) -> int | None:
         row = self._db.execute("SELECT number FROM blocks WHERE key = ?", [key]).fetchone()
@@ -250,11 +299,10 @@ class Tables:
             (SELECT ifnull(sum(size), 0) FROM blocks) + (SELECT ifnull(sum(size), 0) FROM loose)"""
         )
 
-    def tick(self, count: int) -> range:
+    def tick(self, state: State, count: int) -> range:
         """Values of the clock that nothing has had yet, for file numbers and times of use."""
-        clock = self._integer("SELECT clock FROM state")
         self._db.execute("UPDATE state SET clock = clock + ?", [count])
-        return range(clock, clock + count)
+        return range(state.clock, state.clock + count)
 
     def touch(self, keys: Sequence[bytes], now: int) -> None:
         """Marks blocks as used. Their ancestors inherit that by the time they are leaves."""
@@ -309,11 +357,11 @@ class Tables:
     def release(self, numbers: Sequence[int]) -> None:
         self._for_values("DELETE FROM loose WHERE number IN ({})", numbers)
 
-    def _integer(self, query: str) -> int:
-        row = self._db.execute(query).fetchone()
-        if row is None or not isinstance(row[0], int):
-            raise sqlite3.DatabaseError(f"{query} gives no integer")
-        return row[0]
+    def _integers(self, query: str) -> tuple[int, ...]:
+        row: tuple[Any, ...] | None = self._db.execute(query).fetchone()
+        if row is None or set(map(type, row)) != {int}:
+            raise sqlite3.DatabaseError("the table `state` lacks its numbers")
+        return row
 
     def _for_values(self, statement: str, values: Sequence[object], *first: object) -> list[Any]:
         """Runs a statement with `values` in place of its `{}`, after the parameters `first`."""
@@ -330,8 +378,13 @@ class Tables:
             self._db.execute(f"INSERT INTO {table} VALUES {marks}", values)
 
 
+def _pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
 def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
 
 
 def _marks(values: Sequence[object]) -> str:
