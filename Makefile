@@ -1,7 +1,8 @@
 # Each target sets up what it needs in .venv. None needs torch or a CUDA toolkit.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
+# With no cached bytecode, each process that the tests start would compile its modules again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist worksteal
 SOURCES := $(wildcard kvcuda/*/*.pyx kvcuda/*/*.pxd kernels_src/*.cu kernels_src/*.cuh \
 	kernels_src/*.h kernels_src/*.cpp)
 # It declares torch but works without, so it is installed without its dependencies.

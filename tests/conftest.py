@@ -1,9 +1,13 @@
 import os
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import kvcuda as kv
+
+from .turns import Turns
 
 # Streams share 8 hardware queues by default, so a held stream could stall an unrelated one.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -14,8 +18,10 @@ settings.register_profile("quick", max_examples=50, derandomize=True, **relaxed)
 settings.register_profile("long", max_examples=200, derandomize=True, **relaxed)
 settings.register_profile("thorough", max_examples=5000, **relaxed)
 
+CORES = len(os.sched_getaffinity(0))
 # Each worker opens the GPU, and processes on one GPU take turns, so more would only wait.
 MAX_WORKERS = 4
+TURNS = pytest.StashKey[Turns]()
 
 
 def pytest_addoption(parser):
@@ -29,6 +35,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     default = "long" if config.getoption("long") else "quick"
     settings.load_profile(config.getoption("hypothesis_profile") or default)
+    if hasattr(config, "workerinput"):
+        config.stash[TURNS] = Turns(Path(config.option.basetemp).parent)
+    elif workers := config.getoption("numprocesses", None):
+        # OpenBLAS starts a spinning thread for each core, in every process that a test starts too.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, CORES // workers)))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,9 +48,16 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
-@pytest.hookimpl(optionalhook=True, wrapper=True)
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    return min((yield), MAX_WORKERS)
+    """One more than the cores, so that none is idle while a test waits for a timeout."""
+    return min(CORES + 1, MAX_WORKERS)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with item.config.stash.get(TURNS, nullcontext()):
+        return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +71,13 @@ def gpu():
 @pytest.fixture(scope="session", params=["host", "gpu"])
 def dev(request):
     return kv.Device("cpu") if request.param == "host" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def whole_gpu(dev, pytestconfig):
+    """On a GPU, no other test runs meanwhile: this one measures its memory, or takes gigabytes."""
+    if dev.ordinal is not None and TURNS in pytestconfig.stash:
+        pytestconfig.stash[TURNS].run_alone()
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def failures(*args, **options):
 
 
 @pytest.fixture
-def device(dev):
+def device(dev, whole_gpu):
     return "cpu" if dev.ordinal is None else dev.ordinal
 
 
