@@ -315,8 +315,9 @@ class PackedMachine(OffloadMachine):
 
 
 def test_any_mix_of_stores_transfers_and_held_streams(dev):
+    examples = settings().max_examples * 2 // 5
     run_state_machine_as_test(
-        lambda: PackedMachine(dev), settings=settings(stateful_step_count=20, max_examples=60)
+        lambda: PackedMachine(dev), settings=settings(stateful_step_count=20, max_examples=examples)
     )
 
 

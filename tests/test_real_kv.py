@@ -35,6 +35,7 @@ def test_there_is_no_ratio_without_a_round_trip(dev, monkeypatch):
         real_kv.measure_packing(noise(SHAPE, "uint16"), dev)
 
 
+@pytest.mark.long
 @needs_hub
 def test_the_example_model_knows_the_text_and_its_kv_packs(tmp_path):
     (text := tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 7)

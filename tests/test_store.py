@@ -23,6 +23,7 @@ from .helpers import (
     put,
     rows,
 )
+from .marks import long
 
 
 @st.composite
@@ -94,7 +95,8 @@ def test_store_and_gather_equal_the_reference(dev, made, data):
     cache.check()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.usefixtures("whole_gpu")
+@pytest.mark.parametrize("layout", ["NHD", long("HND"), long("HPND")])
 def test_a_cache_over_4_gib(dev, s, layout):
     blocks, slots = 131_073, [1_048_575, 1_048_576, 2_097_151, 2_097_152]
     spec = replace(SPEC, v_head_dim=8)

@@ -1,9 +1,10 @@
-"""The cost of an index of a million blocks."""
+"""The cost of an index of up to a million blocks."""
 
 import json
 
 import pytest
 
+from ..marks import long
 from .helpers import run_child
 
 SCRIPT = """
@@ -34,11 +35,11 @@ SCRIPT = """
         return took
 
     LENGTH, spec = 50, kv.CacheSpec(1, 1, 1, 16, "float8_e5m2")
-    caches = [kv.PagedCache(spec, size + 1, device="cpu") for size in (1000, 1_000_000)]
+    caches = [kv.PagedCache(spec, size + 1, device="cpu") for size in (1000, BLOCKS)]
     small = filled(caches[0])
     before = rss()
     large = filled(caches[1])
-    figures = {"bytes": (rss() - before) / 1e6, "indexed": len(large[0]._tiers.device)}
+    figures = {"bytes": (rss() - before) / BLOCKS, "indexed": len(large[0]._tiers.device)}
     # The two take turns, so that both meet the same noise. Each miss evicts a whole prompt.
     times = [
         [(seconds(prefix, last + i, 0), seconds(prefix, last + i, LENGTH * 16))
@@ -50,12 +51,12 @@ SCRIPT = """
 """
 
 
-@pytest.fixture(scope="module")
-def figures():
-    result = run_child(SCRIPT)
+@pytest.fixture(scope="module", params=[100_000, long(1_000_000)])
+def figures(request):
+    result = run_child(SCRIPT.replace("BLOCKS", str(request.param)))
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout)
-    assert figures["indexed"] == 1_000_000
+    assert figures["indexed"] == request.param
     return figures
 
 

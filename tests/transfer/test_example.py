@@ -4,6 +4,7 @@ import os
 import pytest
 
 from ..helpers import run_python
+from ..marks import long
 from ..test_examples import EXAMPLES, GREEDY, tiny, tokens_of  # noqa: F401
 
 
@@ -20,7 +21,7 @@ def tokens(result):
 
 @pytest.mark.parametrize(
     ("dev", "ranks", "dtype"),
-    [("host", 4, "bfloat16"), ("gpu", 2, "float8_e4m3fn")],
+    [("host", 2, "bfloat16"), long("host", 4, "bfloat16"), ("gpu", 2, "float8_e4m3fn")],
     indirect=["dev"],
 )
 def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
@@ -30,6 +31,7 @@ def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
     assert result.stderr.count(" received ") == ranks * len(prompts)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the model from the hub")
 def test_the_real_model_gives_the_tokens_of_transformers(host):
     prompt, expected = next(iter(GREEDY.items()))

@@ -14,6 +14,7 @@ import pytest
 from kvcuda.transfer import _nixl
 
 from ..helpers import run_script
+from ..marks import long
 from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, TCP, eventually, staging_for
 from .proxy import Proxy
 
@@ -25,7 +26,7 @@ on_host = pytest.mark.parametrize("dev", ["host"], indirect=True)
 
 
 def on(*cases):
-    return pytest.mark.parametrize(("dev", "ucx"), [c.split() for c in cases], indirect=True)
+    return pytest.mark.parametrize(("dev", "ucx"), cases, indirect=True)
 
 
 def assert_works(sender, receiver, request=99):
@@ -62,7 +63,7 @@ def test_two_processes_exchange_kv_both_ways(dev, remote, ucx):
     ("dev", "ucx", "fate"),
     [
         ("host", "any", "goes silent"),
-        ("host", "tcp", "goes silent"),
+        long("host", "tcp", "goes silent"),
         ("host", "tcp", "dies"),
         ("gpu", "any", "dies"),
     ],
@@ -102,7 +103,7 @@ def test_it_finishes_while_nobody_polls_and_the_deadline_passes(remote):
     assert d.wrong_blocks() == []
 
 
-@on("host any", "host tcp", "gpu any")
+@on(("host", "any"), long("host", "tcp"), ("gpu", "any"))
 def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote, ucx):
     p, d, q = (remote(name, env=ucx, **SMALL) for name in "pdq")
     freeze_after_three_and_a_half_blocks(p, d)
@@ -154,7 +155,7 @@ def test_a_sender_that_resumes_after_a_reset_misses_the_next_transfer(remote):
     assert d.wrong_blocks() == []
 
 
-@on("host any", "gpu any")
+@on(("host", "any"), ("gpu", "any"))
 def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
     nbytes = 64 << 20  # So much is unmapped when it is freed, and its addresses are reused.
     p, d = remote("p", env=ucx, **SMALL), remote("d", env=ucx, staging_bytes=nbytes)
@@ -169,7 +170,7 @@ def test_a_closed_receiver_outlives_a_resumed_sender(remote, ucx):
     assert p.exit_status() == d.exit_status() == 0
 
 
-@on("host any", "host tcp")
+@on(long("host", "any"), ("host", "tcp"))
 def test_a_paused_receiver_holds_back_success_and_nobody_else(remote, ucx):
     p, d, other = (remote(name, env=ucx, **SMALL) for name in ("p", "d", "other"))
     for each in d, other:
@@ -197,7 +198,7 @@ def test_a_paused_receiver_holds_back_success_and_nobody_else(remote, ucx):
 
 @pytest.mark.parametrize(
     ("dev", "ucx", "dialler"),
-    [("host", "any", "p"), ("host", "tcp", "d"), ("gpu", "any", "p")],
+    [long("host", "any", "p"), ("host", "tcp", "d"), ("gpu", "any", "p")],
     indirect=["dev", "ucx"],
 )
 def test_a_receiver_dies_during_a_write_and_comes_back(remote, ucx, dialler):
@@ -361,7 +362,8 @@ def test_nixl_leaves_torch_and_logging_alone():
 
 
 @on_host
-def test_200_sessions_with_peers_killed_at_random(remote):
+@pytest.mark.parametrize("sessions", [40, long(200)])
+def test_sessions_with_peers_killed_at_random(remote, sessions):
     """A survivor sends and receives, with peers that die at any point of their transfers."""
     rng, names = random.Random(6), ["a", "b"]
 
@@ -371,7 +373,7 @@ def test_200_sessions_with_peers_killed_at_random(remote):
 
     survivor, peers, outcomes = start("survivor"), {}, []
     files = count_own_files(survivor.process.pid)
-    for first in range(0, 200, 20):
+    for first in range(0, sessions, 20):
         for name in set(names) - set(peers):
             peers[name] = start(name)
             ends = rng.sample([survivor, peers[name]], 2)
@@ -402,7 +404,7 @@ def test_200_sessions_with_peers_killed_at_random(remote):
         assert set(survivor.wrong_blocks()) <= unsure
         assert all(each.wrong_blocks() == [] for each in peers.values())
         eventually(lambda: survivor.get("peers") == list(peers))
-    assert len(outcomes) - outcomes.count(OK) >= 20
+    assert len(outcomes) - outcomes.count(OK) >= sessions // 10
     for each in peers.values():
         each.kill()
     survivor.settle()
