@@ -115,14 +115,25 @@ struct IdArray {
 // Vectors of a page that a thread has in flight.
 #define PAGE_UNROLL 4
 
+// A kernel's arguments are at most 4 KiB.
+#define MAX_LISTED_PAIRS 448
+
+// A `src` of -1 fills `dst` with zeros.
+struct BlockPair {
+  int32_t src;
+  int32_t dst;
+};
+
 struct CopyBlocksArgs {
   const Plane* planes;
-  IdArray src;
+  IdArray src;  // If its ids are null, the pairs are `listed` instead.
   IdArray dst;
   Faults* faults;
   uint32_t num_blocks;
   uint32_t null_block;
   uint32_t vector_bytes;
+  // Checked by the host. Not in memory: their upload would queue behind other transfers' copies.
+  BlockPair listed[MAX_LISTED_PAIRS];
 };
 
 // The vectors that a thread block of copy_slots can hold in shared memory: 48 KiB.

@@ -9,8 +9,9 @@ INLINE char* staged_page(const StageBlocksArgs& args, const Plane& plane) {
          piece % args.pieces * args.piece_tokens * plane.token_stride_bytes;
 }
 
+// Without a source, it reads nothing and writes zeros.
 INLINE void copy_page(const Plane& plane, const char* from, PageStrides from_strides, char* to,
-                      PageStrides to_strides, int bytes) {
+                      PageStrides to_strides, int bytes, bool has_source = true) {
   const uint32_t piece = blockDim.x * PAGE_UNROLL;
 #pragma unroll 1
   for (uint32_t first = blockIdx.z * piece + threadIdx.x; first < plane.page_vectors;
@@ -25,7 +26,8 @@ INLINE void copy_page(const Plane& plane, const char* from, PageStrides from_str
                static_cast<int64_t>(vector % plane.run_vectors) * bytes;
       };
       targets[i] = to + offset(to_strides);
-      vectors[i] = load(from + offset(from_strides), bytes, vector < plane.page_vectors);
+      const bool wanted = has_source & (vector < plane.page_vectors);
+      vectors[i] = load(from + offset(from_strides), bytes, wanted);
     }
 #pragma unroll
     for (int i = 0; i < PAGE_UNROLL; ++i) {

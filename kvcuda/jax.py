@@ -99,7 +99,8 @@ def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpe
     if values.dtype != keys.dtype:
         raise TypeError(f"values is {values.dtype}, but keys is {keys.dtype}")
     size = dict(zip(axes, keys.shape, strict=True))
-    spec = CacheSpec(1, size["H"], size["D"], size["N"], keys.dtype, v_head_dim=values.shape[-1])
+    v_head_dim = read_int(values.shape[-1], "the head size of values", 1, MAX_INDEX)
+    spec = CacheSpec(1, size["H"], size["D"], size["N"], keys.dtype, v_head_dim=v_head_dim)
     return spec, read_int(size["P"], "the number of blocks", 1, MAX_INDEX // spec.block_size)
 
 
@@ -125,6 +126,8 @@ def _check_rows(spec: CacheSpec, k: jax.Array, v: jax.Array, tokens: int) -> Non
             )
         if len(rows) < tokens:
             raise ValueError(f"{name} has {len(rows)} rows, but there are {tokens} slots")
+    if k.dtype != spec.dtype == np.uint8:
+        raise TypeError(f"k is {k.dtype}, but a uint8 cache converts nothing")
     if k.dtype != spec.dtype and k.dtype.name not in _CONVERTED:
         raise TypeError(
             f"k is {k.dtype}, but a {spec.dtype} cache takes its own dtype, or converts "

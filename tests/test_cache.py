@@ -78,7 +78,7 @@ def test_wrap_refuses_what_it_could_not_write_safely(dev):
     same = layer()
     for keys, values, error, message in [
         ([], [], ValueError, "keys must hold one array a layer"),
-        ([layer()], None, ValueError, "latent_dim"),
+        ([layer()], [layer()[..., :0]], ValueError, "the head size of values is 0"),
         ([layer()], [layer(), layer()], ValueError, "values has 2 layers"),
         ([layer()], [layer((5, 16, 2, 8))], ValueError, r"values\[0\] has shape \(5, 16, 2, 8\)"),
         ([layer()], [layer(dtype="bfloat16")], TypeError, r"values\[0\] is bfloat16"),

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.offload._packing import is_packable
 
-from .helpers import assert_same, bits
+from .helpers import LAYOUTS, assert_same, bits
 from .test_format import assert_planes, fill_planes
+from .test_store import caches
 
 STATE = kv.StateSpec(3, {"conv": ((3, 8), "bfloat16"), "ssm": ((2, 4, 4), "float32")})
 QWEN3_NEXT = kv.StateSpec(36, {"conv": ((3, 8192), "bfloat16"), "ssm": ((32, 128, 128), "float32")})
@@ -103,3 +104,31 @@ def test_what_takes_no_states(dev):
         kv.PagedCache(STATE, 2, device=dev)
     with pytest.raises(ValueError, match="num_slots is 0"):
         kv.StateCache(STATE, 0, device=dev)
+
+
+@given(state_specs() | caches().map(lambda made: made[0]), st.sampled_from([5, 1000]), st.data())
+def test_blocks_are_copied_or_zeroed(dev, spec, num_blocks, data):
+    if isinstance(spec, kv.StateSpec):
+        cache = kv.StateCache(spec, num_blocks, device=dev)
+    else:
+        layout = data.draw(st.sampled_from(LAYOUTS))
+        cache = kv.PagedCache(spec, num_blocks, device=dev, layout=layout, null_block=0)
+    planes, rng = fill_planes(cache), np.random.default_rng(data.draw(st.integers(0, 9)))
+    dst = data.draw(st.sampled_from([[], [0], [*range(num_blocks - 3, -1, -1)]]))
+    src = rng.choice([-1, num_blocks - 1, num_blocks - 2], len(dst))
+    cache._copy_or_zero(src.tolist(), dst, dev.stream())
+    for plane in planes:
+        bits(plane)[dst] = bits(plane)[src]
+        bits(plane)[np.array(dst, int)[src == -1]] = 0
+    assert_planes(cache, planes)
+
+
+def test_copying_or_zeroing_allocates_and_uploads_nothing(unmapped, s):
+    cache = kv.StateCache(STATE, 3, device=unmapped)
+    planes = fill_planes(cache)
+    with unmapped.capture(s) as graph:  # A capture refuses any data from the host.
+        cache._copy_or_zero([-1, 2], [0, 1], s)
+    graph.replay(stream=s)
+    for plane in planes:
+        plane[0], plane[1] = 0, plane[2]
+    assert_planes(cache, planes)

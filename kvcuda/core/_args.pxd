@@ -9,7 +9,7 @@ cdef extern from "args.h" nogil:
 
     enum:
         MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, TILE_VALUES, TILE_UNROLL, MAX_STAGED_BLOCKS
-        SHARED_SLOT_VECTORS
+        SHARED_SLOT_VECTORS, MAX_LISTED_PAIRS
 
     const float MIN_SCALE
     const float MAX_SCALE
@@ -56,11 +56,15 @@ cdef extern from "args.h" nogil:
         int64_t stride_bytes
         uint32_t id_bytes
 
+    struct BlockPair:
+        int32_t src, dst
+
     struct CopyBlocksArgs:
         const Plane* planes
         IdArray src, dst
         Faults* faults
         uint32_t num_blocks, null_block, vector_bytes
+        BlockPair listed[MAX_LISTED_PAIRS]
 
     struct CopySlotsArgs:
         const Plane* planes

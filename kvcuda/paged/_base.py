@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ._copies import copy_or_zero
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
     from ..core._device import Device
+    from ..core._integers import Integers
+    from ..core._stream import Stream
     from ._planes import Planes
     from ._spec import Spec
 
@@ -22,6 +26,15 @@ class BlockCache:
     _null_block: int | None = None
     _planes: Planes
     _fixed_scales: dict[str, NDArray[np.float32] | None]  # None for a scale that can change.
+
+    def _copy_or_zero(self, src: Integers, dst: Integers, stream: Stream) -> None:
+        """Queue a copy of block `src[i]` over `dst[i]`, or zeros where `src[i]` is -1.
+
+        The null block may be zeroed. The caller sees to it that no block is written twice, or both
+        read and written. The ids travel in the kernel's arguments, so nothing is uploaded, and
+        there is one launch for every 448 pairs.
+        """
+        copy_or_zero(self._planes, src, dst, stream)
 
     @property
     def spec(self) -> Spec:

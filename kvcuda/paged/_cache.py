@@ -66,23 +66,26 @@ class PagedCache(CacheOps, BlockCache):
     ) -> PagedCache:
         """A cache over the runtime's own arrays, one a layer.
 
-        They may have any page, token and head strides. For MLA, give `latent_dim`, and None as
-        `values`. `stream` is as for `asarray`.
+        They may have any page, token and head strides. `values` is None for a cache with no V,
+        and for MLA, which also needs `latent_dim`. `stream` is as for `asarray`.
         """
         axes = axes_of(layout)
-        if (values is None) != (latent_dim is not None):
+        if values is not None and latent_dim is not None:
             raise ValueError("give either values, or for MLA values=None and a latent_dim")
         named = {"keys": keys} if values is None else {"keys": keys, "values": values}
         parts = [_import_layers(arrays, name, axes, stream) for name, arrays in named.items()]
         first = parts[0][0]
         size = dict(zip(axes, first.shape, strict=True))
+        v_head_dim = latent_dim or 0
+        if values is not None:
+            v_head_dim = read_int(parts[1][0].shape[-1], "the head size of values", 1, MAX_INDEX)
         spec = CacheSpec(
             len(parts[0]),
             size["H"],
             size["D"],
             size["N"],
             first.dtype,
-            v_head_dim=None if values is None else parts[1][0].shape[-1],
+            v_head_dim=v_head_dim,
             latent_dim=latent_dim,
             window=window,
         )
@@ -116,7 +119,7 @@ class PagedCache(CacheOps, BlockCache):
 
     @property
     def values(self) -> tuple[ndarray, ...]:
-        """Each layer's V. For MLA, a view of the latent within `keys`."""
+        """Each layer's V. For MLA, a view of the latent within `keys`. Empty with no V."""
         return self._values
 
     def _describe(
@@ -141,9 +144,10 @@ class PagedCache(CacheOps, BlockCache):
 
     def _read_scales(self, k_scale: Any, v_scale: Any, stream: StreamLike) -> list[ndarray]:
         self._fixed_scales = {}
-        if self._spec.latent_dim:
-            if not _is_one(v_scale):
-                raise ValueError("an MLA cache has one row, so it takes k_scale but no v_scale")
+        if self._spec.latent_dim or not self._spec.v_head_dim:
+            if not is_one(v_scale):
+                kind = "an MLA cache" if self._spec.latent_dim else "a cache with no V"
+                raise ValueError(f"{kind} has one row, so it takes k_scale but no v_scale")
             return [self._read_scale(k_scale, "k_scale", stream)] * 2
         return [
             self._read_scale(k_scale, "k_scale", stream),
@@ -153,7 +157,7 @@ class PagedCache(CacheOps, BlockCache):
     def _read_scale(self, scale: Any, name: str, stream: StreamLike) -> ndarray:
         """A float32 array on the device that broadcasts to [layers, heads]."""
         spec = self._spec
-        if not format_of(spec).has_static_scales and not _is_one(scale):
+        if not format_of(spec).has_static_scales and not is_one(scale):
             raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
         found = device_of(scale, name)
         is_fixed = found is not self._device and (found is None or found.ordinal is None)
@@ -189,11 +193,10 @@ class PagedCache(CacheOps, BlockCache):
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
-        pages = Planes(block_format, views, by_slot=True)
-        self._bind(pages, k, v, scales[0], scales[1], self._null_block)
+        self._bind(Planes(block_format, views), k, v, scales[0], scales[1], self._null_block)
 
 
-def _is_one(scale: Any) -> bool:
+def is_one(scale: Any) -> bool:
     return isinstance(scale, int | float | np.number) and bool(scale == 1)
 
 

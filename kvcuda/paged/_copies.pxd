@@ -11,7 +11,7 @@ from ._planes cimport Planes
 @cython.final
 cdef class Copies:
     cdef Pool pool
-    cdef Planes planes
+    cdef Planes planes, slot_planes
     cdef tuple written  # Every plane, and the faults.
     cdef list captured_scratch
     cdef CopyBlocksArgs block_args

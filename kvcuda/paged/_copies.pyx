@@ -5,9 +5,19 @@ from libc.stdint cimport int32_t
 from libcpp.algorithm cimport binary_search, sort
 from libcpp.vector cimport vector
 
-from ..core._args cimport MAX_INDEX, SHARED_SLOT_VECTORS, Faults, IdArray, Plane, make_divisor
+from ..core._args cimport (
+    MAX_INDEX,
+    MAX_LISTED_PAIRS,
+    SHARED_SLOT_VECTORS,
+    BlockPair,
+    Faults,
+    IdArray,
+    Plane,
+    make_divisor,
+)
 from ..core._backend cimport new_launch
 from ..core._dtypes cimport DType, as_dtype
+from ..core._integers cimport read_ints
 from ..core._view cimport DEVICE
 from ._ids cimport Ids, read_ids, refuse_repeats
 
@@ -29,9 +39,12 @@ cdef class Copies:
         num_blocks, block_size = planes.views[0].shape[:2]
         self.pool, self.planes, self.written = faults.pool, planes, (*planes.views, faults)
         self.captured_scratch = []
-        self.block_args.planes = self.slot_args.planes = <Plane*>planes.table.data
+        self.slot_planes = planes.for_slots()
+        self.block_args.planes = <Plane*>planes.table.data
+        self.slot_args.planes = <Plane*>self.slot_planes.table.data
         self.block_args.faults = self.slot_args.faults = <Faults*>faults.data
-        self.block_args.vector_bytes = self.slot_args.vector_bytes = planes.vector_bytes
+        self.block_args.vector_bytes = planes.vector_bytes
+        self.slot_args.vector_bytes = self.slot_planes.vector_bytes
         self.block_args.null_block = self.slot_args.null_block = null_block
         self.block_args.num_blocks, self.slot_args.num_slots = num_blocks, num_blocks * block_size
         self.slot_args.block_size = make_divisor(block_size)
@@ -69,7 +82,7 @@ cdef class Copies:
         if not pairs:
             return 0
 
-        cdef int64_t row_columns = self.planes.page_vectors // block_size
+        cdef int64_t row_columns = self.slot_planes.page_vectors // block_size
         cdef int64_t columns = min(task_columns(pairs), row_columns)
         cdef int64_t plane_tasks = (row_columns + columns - 1) // columns
         cdef int64_t num_tasks = plane_tasks * len(self.planes.views), thread_blocks = num_tasks
@@ -88,7 +101,7 @@ cdef class Copies:
         args.task_columns, args.plane_tasks = make_divisor(columns), make_divisor(plane_tasks)
         cdef int64_t threads = min((pairs * columns + 31) // 32 * 32, <int64_t>SLOT_THREADS)
         command = new_launch(self.slot_kernel, &args, sizeof(args), thread_blocks, threads)
-        stream.submit(&command, self.written, (self.planes.table, src_ids, dst_ids, scratch))
+        stream.submit(&command, self.written, (self.slot_planes.table, src_ids, dst_ids, scratch))
         return 0
 
     cdef View take_scratch(self, int64_t nbytes, Stream stream):
@@ -98,6 +111,27 @@ cdef class Copies:
         if stream.is_capturing() and stream.capture() is None:
             self.captured_scratch.append(scratch)
         return scratch
+
+
+def copy_or_zero(Planes planes not None, src, dst, Stream stream not None):
+    """See `BlockCache._copy_or_zero`."""
+    cdef vector[int32_t] sources, targets
+    cdef size_t first = 0, count, i
+    read_ints(src, "src", -1, planes.num_blocks - 1, sources)
+    read_ints(dst, "dst", 0, planes.num_blocks - 1, targets)
+    if sources.size() != targets.size():
+        raise ValueError(f"src has {sources.size()} blocks, but dst has {targets.size()}")
+    cdef CopyBlocksArgs args
+    args.planes, args.vector_bytes = <Plane*>planes.table.data, planes.vector_bytes
+    args.src.ids = NULL
+    while first < targets.size():
+        count = min(targets.size() - first, <size_t>MAX_LISTED_PAIRS)
+        for i in range(count):
+            args.listed[i] = BlockPair(sources[first + i], targets[first + i])
+        command = new_launch(planes.kernel("copy_blocks"), &args, sizeof(args), count, 0)
+        planes.shape_launch(&command, len(planes.views))
+        stream.submit(&command, planes.views, (planes.table,))
+        first += count
 
 
 cdef int64_t task_columns(int64_t pairs) noexcept:

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
@@ -40,7 +40,7 @@ class CacheOps:
         out: None = None,
         dtype: DTypeLike | None = None,
         stream: StreamLike = None,
-    ) -> tuple[ndarray, ndarray]: ...
+    ) -> tuple[ndarray, ndarray | Any]: ...  # The second is None if the cache has no V.
     @overload
     def gather(
         self,

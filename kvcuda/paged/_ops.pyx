@@ -7,6 +7,7 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uintptr_t
 
 from ..core._args cimport (
     CONVERT_WIDTH,
+    E4M3,
     E5M2,
     MAX_INDEX,
     MAX_SCALE,
@@ -74,13 +75,22 @@ cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
     return alignment_bits(rows)
 
 
+cdef int refuse_overlap(View keys, View values) except -1:
+    """Only what is quick to tell: arrays with gaps may well interleave."""
+    if keys.data == values.data or keys.is_compact() and values.is_compact():
+        if keys.low < values.high and values.low < keys.high:
+            raise ValueError("out[0] and out[1] share memory")
+    return 0
+
+
 cdef class CacheOps:
     """The base of PagedCache."""
 
     cdef Pool pool
     cdef DType element
     cdef int64_t heads, k_width, v_width, block_size, block_count
-    cdef bint is_mla
+    cdef bint has_one_row  # A token has no K and V apart: it is MLA, or has no V.
+    cdef object list_dtype  # What rows that are given as lists become.
     cdef list layers
     cdef View faults, k_scales, v_scales
     cdef readonly Planes _planes
@@ -90,16 +100,21 @@ cdef class CacheOps:
     cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
 
     def _bind(self, Planes planes, list k, list v, View k_scales, View v_scales, null_block):
-        """`k` and `v` are where each layer keeps the two parts of a store, as [P, N, H, D]."""
+        """`k` and `v` are where each layer keeps the two parts of a store, as [P, N, H, D].
+
+        With no V, `v` is empty. Kernels then get K in its place, with a width of 0.
+        """
         cdef View first = k[0]
         cdef Layer layer
         k_scales.require_reachable("k_scale")
         v_scales.require_reachable("v_scale")
 
         self.pool, self.element = first.pool, first.element
-        self.is_mla = len(planes.views) == len(k)
+        self.has_one_row = len(planes.views) == len(k)
+        self.list_dtype = self.element.numpy if self.element.format == RAW else FLOAT32
         self.block_count, self.block_size, self.heads, self.k_width = first.get_shape()
-        self.v_width = (<View>v[0]).extent[3]
+        self.v_width = (<View>v[0]).extent[3] if v else 0
+        v = v or k
         self.k_scales, self.v_scales = k_scales, v_scales
         self.faults = zeros(sizeof(Faults) // 8, np.int64, device=self.pool.timeline.device)
         self.layers = []
@@ -131,7 +146,8 @@ cdef class CacheOps:
         """Queue a write of row i of `k` and `v`, each [tokens, heads, head_dim], to `slots[i]`.
 
         Slot -1, the null block and rows beyond the slots are skipped. For MLA, `k` is the latent
-        and `v` the rotary part. Rows in another dtype than the cache's are converted.
+        and `v` the rotary part. Rows in another dtype than the cache's are converted. A cache
+        with no V takes None as `v`.
         """
         cdef Layer target = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
@@ -140,9 +156,11 @@ cdef class CacheOps:
             refuse_repeats(ids.host, "slots", self.row_args.null_block, self.block_size)
             slots = ids.on_device(queue)
         if not self.is_ours(k):
-            k = as_input(k, self.pool, queue, "k", FLOAT32)
-        if not self.is_ours(v):
-            v = as_input(v, self.pool, queue, "v", FLOAT32)
+            k = as_input(k, self.pool, queue, "k", self.list_dtype)
+        if not self.takes_v(v, "v"):
+            v = k
+        elif not self.is_ours(v):
+            v = as_input(v, self.pool, queue, "v", self.list_dtype)
         check_ids(<View>slots, "slots")
         self.launch_rows(STORE, target, <View>k, "k", <View>v, "v", <View>slots, queue)
 
@@ -150,11 +168,21 @@ cdef class CacheOps:
     cdef inline bint is_ours(self, array) noexcept:
         return type(array) is ndarray and (<View>array).pool is self.pool
 
+    @cython.final
+    cdef inline bint takes_v(self, v, str name) except -1:
+        """Whether the cache has a V. `v` must be None just if it has not."""
+        if self.v_width and v is None:
+            raise TypeError(f"{name} is None, but this cache has a V")
+        if not self.v_width and v is not None:
+            raise TypeError(f"{name} must be None, since this cache has no V, not {type(v)}")
+        return self.v_width != 0
+
     def gather(self, layer, slots, *, out=None, dtype=None, stream=None):
         """Queue a read of `slots`, and return K and V as `store` takes them.
 
         Slot -1 reads as zeros. `out` is a pair of arrays to fill. `dtype` is the cache's unless
-        given, or told by `out`; converting from fp8 multiplies by the scale.
+        given, or told by `out`; converting from fp8 multiplies by the scale. With no V, the
+        second of each pair is None.
         """
         cdef Layer source = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
@@ -163,24 +191,29 @@ cdef class CacheOps:
         cdef View keys, values
         if out is None:
             self.row_format(element, "dtype")
-            keys, values = out = ndarray.__new__(ndarray), ndarray.__new__(ndarray)
-            keys.allocate(self.pool, (ids.count, self.heads, self.k_width), element, DEVICE, True)
-            values.allocate(self.pool, (ids.count, self.heads, self.v_width), element, DEVICE, True)
+            keys = values = self.new_rows(ids.count, self.k_width, element)
+            if self.v_width:
+                values = self.new_rows(ids.count, self.v_width, element)
+            out = keys, values if self.v_width else None
         elif not isinstance(out, (tuple, list)) or len(out) != 2:
             raise TypeError(f"out must be a pair of arrays, for K and for V, not {type(out)}")
         else:
-            keys = as_output(out[0], self.pool, queue, "out[0]")
-            values = as_output(out[1], self.pool, queue, "out[1]")
+            keys = values = as_output(out[0], self.pool, queue, "out[0]")
+            if self.takes_v(out[1], "out[1]"):
+                values = as_output(out[1], self.pool, queue, "out[1]")
+                refuse_overlap(keys, values)
             if dtype is not None and keys.element is not element:
                 raise TypeError(f"out[0] is {keys.element}, but dtype is {element}")
-            # Only what is quick to tell: arrays with gaps may well interleave.
-            if keys.data == values.data or keys.is_compact() and values.is_compact():
-                if keys.low < values.high and values.low < keys.high:
-                    raise ValueError("out[0] and out[1] share memory")
         self.launch_rows(
             GATHER, source, keys, "out[0]", values, "out[1]", ids.on_device(queue), queue
         )
         return out[0], out[1]
+
+    @cython.final
+    cdef View new_rows(self, int64_t tokens, int64_t width, DType element):
+        cdef View rows = ndarray.__new__(ndarray)
+        rows.allocate(self.pool, (tokens, self.heads, width), element, DEVICE, True)
+        return rows
 
     @cython.final
     cdef Layer layer(self, index):
@@ -192,7 +225,9 @@ cdef class CacheOps:
     cdef inline int row_format(self, DType element, str name) except -1:
         if element is self.element:
             return RAW
-        if element.format == RAW or element.itemsize == 1:
+        if self.element.format == RAW:
+            raise TypeError(f"{name} is {element}, but a {self.element} cache converts nothing")
+        if element.format in (RAW, E4M3, E5M2):
             raise TypeError(
                 f"{name} is {element}, but a {self.element} cache takes its own dtype, or converts "
                 "float32, float16 and bfloat16"
@@ -202,7 +237,7 @@ cdef class CacheOps:
     @cython.final
     cdef inline int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
         cdef bint has_heads = rows.rank == 3 and rows.extent[1] == self.heads
-        cdef bint needs_none = rows.rank == 2 and self.is_mla and self.heads == 1
+        cdef bint needs_none = rows.rank == 2 and self.has_one_row and self.heads == 1
         if not (has_heads or needs_none) or rows.extent[rows.rank - 1] != width:
             raise ValueError(
                 f"{name} has shape {rows.get_shape()}, but this cache needs "
@@ -221,7 +256,8 @@ cdef class CacheOps:
     ) except -1:
         cdef int64_t tokens = slots.extent[0]
         self.check_rows(k, k_name, self.k_width, tokens)
-        self.check_rows(v, v_name, self.v_width, tokens)
+        if self.v_width:
+            self.check_rows(v, v_name, self.v_width, tokens)
         cdef int format = self.row_format(k.element, k_name)
         if v.element is not k.element:
             raise TypeError(f"{v_name} is {v.element}, but {k_name} is {k.element}")

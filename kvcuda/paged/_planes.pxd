@@ -14,8 +14,11 @@ cdef class Planes:
     cdef View table
     cdef uint32_t vector_bytes, per_layer, piece_tokens
     cdef Divisor pieces  # To a page.
+    cdef bint spans_heads  # Whether some vectors do.
+    cdef int64_t num_blocks
     cdef int64_t page_vectors  # Of the largest plane.
 
+    cdef Planes for_slots(self)
     cdef uintptr_t kernel(self, str operation) except 0
     cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept
     cdef void shape_tiles(self, Command* command, int64_t num_planes) noexcept

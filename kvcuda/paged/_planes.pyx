@@ -97,7 +97,7 @@ cdef class Planes:
         cdef vector[Plane] table
         cdef int64_t bits = 0, offset = 0, packed_offset = 0
         self.format, self.views = block_format, tuple(views)
-        self.per_layer = len(block_format.layer_planes)
+        self.per_layer, self.num_blocks = len(block_format.layer_planes), len(views[0])
         self.piece_tokens = block_format.num_tokens or 1
         named = {
             described.name: as_pages(array, block_format.num_tokens is not None)
@@ -112,6 +112,7 @@ cdef class Planes:
         self.vector_bytes = widest_vector(bits, 16)
         for view in named.values():
             self.pieces = make_divisor(view.extent[1] // self.piece_tokens)
+            self.spans_heads |= head_bytes(view) % self.vector_bytes != 0
             plane = describe(view, self.vector_bytes, self.piece_tokens)
             plane.host_offset_bytes, plane.packed_offset_bytes = offset, packed_offset
             table.push_back(plane)
@@ -121,6 +122,13 @@ cdef class Planes:
             self.page_vectors = max(self.page_vectors, plane.page_vectors)
         raw = np.frombuffer((<char*>table.data())[:table.size() * sizeof(Plane)], np.uint8)
         self.table = asarray(raw, device=self.views[0].device)
+
+    cdef Planes for_slots(self):
+        return Planes(self.format, self.views, by_slot=True) if self.spans_heads else self
+
+    def spans(self):
+        """The ranges of addresses that hold the planes, as (low, high)."""
+        return [((<View>view).low, (<View>view).high) for view in self.views]
 
     cdef uintptr_t kernel(self, str operation) except 0:
         width = 16 if self.vector_bytes == 16 else "any"

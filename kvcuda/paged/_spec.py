@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import DTypeLike
 
-CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES)
+CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES, "uint8")
 MAX_LAYERS = 4096
 MAX_STATE_ARRAYS = 15  # A kernel's grid has room for 65,535 planes.
 MAX_STATE_DIMS = 7  # An array has 8, and the slots take one.
@@ -27,9 +27,10 @@ MAX_INDEX = 2**31 - 1  # Kernels count slots, and a page's bytes, in 31 bits.
 class CacheSpec:
     """What one block of KV holds.
 
-    `v_head_dim` makes V narrower or wider than K. `latent_dim` makes it an MLA cache, which keeps
-    one row of `head_dim` elements: the latent, then the rotary part. V is then that latent.
-    With `window`, a token sees only itself and the `window - 1` tokens before it.
+    `v_head_dim` makes V narrower or wider than K, and 0 leaves it out. `latent_dim` makes it an MLA
+    cache, which keeps one row of `head_dim` elements: the latent, then the rotary part. V is then
+    that latent. With `window`, a token sees only itself and the `window - 1` tokens before it.
+    A "uint8" cache holds opaque rows, which are never converted.
     """
 
     num_layers: int
@@ -66,7 +67,7 @@ class CacheSpec:
             head_dim=head_dim,
             block_size=read_int(block_size, "block_size", 1, MAX_INDEX),
             dtype=as_dtype(dtype).numpy,
-            v_head_dim=read_int(v_head_dim, "v_head_dim", 1, MAX_INDEX),
+            v_head_dim=read_int(v_head_dim, "v_head_dim", 0, MAX_INDEX),
             latent_dim=latent_dim,
             window=None if window is None else read_int(window, "window", 1, MAX_INDEX),
         )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..paged._format import FP8_DTYPES
 from ..paged._layouts import axes_of
 from ..paged._spec import CacheSpec
 
@@ -36,22 +37,24 @@ class ReferenceCache:
         self._spec, self._null_block = spec, null_block
         pages = spec.num_layers, num_blocks, spec.block_size, spec.num_kv_heads
         keys = np.zeros((*pages, spec.head_dim), spec.dtype)
+        self._parts: tuple[Array, ...]
         if spec.latent_dim:
             values, v_scale = keys[..., : spec.latent_dim], k_scale
             self._parts = values, keys[..., spec.latent_dim :]
         else:
             values = np.zeros((*pages, spec.v_head_dim), spec.dtype)
-            self._parts = keys, values
+            self._parts = (keys, values) if spec.v_head_dim else (keys,)
         order = ["PNHD".index(axis) for axis in axes_of(layout)]
         self.keys: list[Array] = [layer.transpose(order) for layer in keys]
-        self.values: list[Array] = [layer.transpose(order) for layer in values]
+        self.values: list[Array] = [layer.transpose(order) for layer in values if spec.v_head_dim]
         self._scales = [
             np.broadcast_to(np.asarray(scale, np.float32).T, (spec.num_kv_heads, spec.num_layers)).T
             for scale in (k_scale, v_scale)
         ]
 
-    def store(self, layer: int, k: Array, v: Array, slots: Iterable[int]) -> None:
-        for part, scales, rows in zip(self._parts, self._scales, (k, v), strict=True):
+    def store(self, layer: int, k: Array, v: Array | None, slots: Iterable[int]) -> None:
+        given = (k,) if v is None else (k, v)
+        for part, scales, rows in zip(self._parts, self._scales[: len(given)], given, strict=True):
             rows = rows.reshape(len(rows), *part.shape[-2:])
             converted = _convert(rows, part.dtype, scales[layer])
             for row, slot in zip(converted, slots, strict=False):
@@ -61,15 +64,16 @@ class ReferenceCache:
 
     def gather(
         self, layer: int, slots: ArrayLike, *, dtype: DTypeLike | None = None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | Any]:
+        """The second is None if the cache has no V."""
         index = np.asarray(slots, np.int64)
         wanted = self._spec.dtype if dtype is None else np.dtype(dtype)
         found = []
-        for part, scales in zip(self._parts, self._scales, strict=True):
+        for part, scales in zip(self._parts, self._scales, strict=False):
             rows = part[layer][np.divmod(index, self._spec.block_size)]
             rows[index == -1] = 0
             found.append(_convert(rows, wanted, scales[layer]))
-        return found[0], found[1]
+        return found[0], found[1] if self._spec.v_head_dim else None
 
     def copy_blocks(self, src: Iterable[int], dst: Iterable[int]) -> None:
         for source, target in zip(src, dst, strict=True):
@@ -90,9 +94,9 @@ def _convert(rows: Array, dtype: np.dtype[Any], scales: Array) -> Array:
         return rows
     with np.errstate(all="ignore"):
         wide = rows.astype(np.float32)
-        if rows.dtype.itemsize == 1:
+        if rows.dtype.name in FP8_DTYPES:
             wide = wide * scales[:, None]
-        if dtype.itemsize == 1:
+        if dtype.name in FP8_DTYPES:
             largest = _LARGEST[dtype.name]
             wide = np.clip(wide / scales[:, None], -largest, largest)
         return wide.astype(dtype)
