@@ -11,6 +11,7 @@ from .offload._host_cache import HostCache
 from .offload._mover import Mover
 from .offload._transfer import Transfer
 from .paged._cache import PagedCache
+from .paged._pool import CachePool
 from .paged._spec import CacheSpec, StateSpec
 from .paged._states import StateCache
 from .paged._step import Step
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BlockTable",
     "CacheFullError",
+    "CachePool",
     "CacheSpec",
     "Device",
     "Endpoint",

@@ -55,6 +55,11 @@ def store(
     arrays by head, and may be traced.
     """
     for name, layer in ("keys", keys), ("values", values):
+        if isinstance(layer, ndarray) and _has_gaps(layer):
+            raise TypeError(
+                f"{name} is a view with gaps, such as a CachePool's, and JAX takes none: keep "
+                "each group's layers in JAX arrays of their own"
+            )
         if not isinstance(layer, jax.Array):
             raise TypeError(f"{name} must be one layer's JAX array, not {type(layer)}")
     spec, num_blocks = _describe(keys, values, layout)
@@ -88,6 +93,12 @@ def check(results: Any) -> None:
         layer.check()
     if _faults:
         raise _faults.popleft()
+
+
+def _has_gaps(array: ndarray) -> bool:
+    steps = zip(array.shape, array.strides, strict=True)
+    reach = sum((size - 1) * abs(stride) for size, stride in steps) + array.dtype.itemsize
+    return reach > array.nbytes > 0
 
 
 def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpec, int]:

@@ -303,3 +303,12 @@ def test_the_example(dev):
     device, in_place, error = (line.split(": ")[1] for line in result.stdout.splitlines())
     assert (device, in_place) == (f"{dev} ({dev.name})", "True")
     assert float(error) < 0.04
+
+
+def test_a_pools_views_and_conversion_into_opaque_rows_are_refused(host):
+    cache, (k, v) = kv.CachePool([SPEC], 4 * SPEC.block_bytes, device=host).caches[0], rows(1, SPEC)
+    with pytest.raises(TypeError, match="keys is a view with gaps, such as a CachePool's"):
+        kvjax.store(cache.keys[0], cache.values[0], k, v, [0])
+    opaque = jnp.zeros(cache.keys[0].shape, "uint8")
+    with pytest.raises(TypeError, match="a uint8 cache converts nothing"):
+        kvjax.store(opaque, opaque, k, k, [0])

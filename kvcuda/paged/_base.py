@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..core._integers import Integers
     from ..core._stream import Stream
     from ._planes import Planes
+    from ._pool import CachePool, PoolMemory
     from ._spec import Spec
 
 
@@ -25,6 +26,7 @@ class BlockCache:
     _num_blocks: int
     _null_block: int | None = None
     _planes: Planes
+    _pool_memory: PoolMemory | None = None
     _fixed_scales: dict[str, NDArray[np.float32] | None]  # None for a scale that can change.
 
     def _copy_or_zero(self, src: Integers, dst: Integers, stream: Stream) -> None:
@@ -51,3 +53,8 @@ class BlockCache:
     @property
     def null_block(self) -> int | None:
         return self._null_block
+
+    @property
+    def _pool_of(self) -> CachePool | None:
+        """The pool that this is a view of, even if the user has kept only its caches."""
+        return self._pool_memory.pool() if self._pool_memory else None

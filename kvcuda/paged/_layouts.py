@@ -56,3 +56,21 @@ def compact_arrays(
         for layer in memory
         for plane, shape, start in zip(planes, shapes, accumulate(rooms, initial=0), strict=False)
     ]
+
+
+def strided_arrays(
+    block_format: BlockFormat, blocks: ndarray, layout: str, alignment: int
+) -> list[ndarray]:
+    """A view for each plane of `blocks`, which has a row of bytes for each block.
+
+    A block is in one piece, so each view has gaps between its pages.
+    """
+    arrays, start = [], 0
+    for plane in block_format.planes:
+        order = axis_order(layout, plane)
+        in_memory = [0, *(axis for axis in order if axis)]
+        shape = [len(blocks), *(plane.shape[axis - 1] for axis in in_memory[1:])]
+        pages = blocks[:, start : start + plane.nbytes].view(plane.dtype).reshape(shape)
+        arrays.append(pages.transpose([in_memory.index(axis) for axis in order]))
+        start += round_up(plane.nbytes, alignment)
+    return arrays
