@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,10 +10,13 @@ from numpy.typing import NDArray
 
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
+from ..core._memory import Pinning
 from ..core._pinned import pin_fresh, require_host_room
 from ..paged._spec import MAX_INDEX, Spec, format_of, require_spec
+from ..paged._units import Units, host_units, read_specs
 from ._link import link_of
 from ._packing import max_spill_bytes, require_mapping, require_packable, stored_layer_bytes
+from ._route import Spacing
 from ._spills import Spills
 
 CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
@@ -29,28 +33,42 @@ class HostCache:
         self, spec: Spec, num_blocks: int, *, device: DeviceLike, packed: bool = False
     ) -> None:
         require_spec(spec, "spec")
-        self._spec, self._device = spec, Device(device)
-        self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
-        self._spills = None
+        num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_INDEX)
+        units = Units(num_blocks, _stored_bytes(spec, packed), (1,), (0,))
+        device = Device(device)
         if packed:
-            require_packable(spec)
-            require_mapping(self._device)
+            require_mapping(device)
+        self._adopt(spec, device, packed, _pin(device, units, f"{num_blocks:,} blocks"), units, 0)
+
+    def _adopt(
+        self,
+        spec: Spec,
+        device: Device,
+        packed: bool,
+        chunks: tuple[Pinning, ...],
+        units: Units,
+        group: int,
+    ) -> None:
+        """Take that group's blocks in each of the units that `chunks` hold."""
+        self._spec, self._device, self._chunks = spec, device, chunks
+        self._num_blocks, self._pinned_bytes = units.num_blocks(group), units.nbytes
         self._layer_bytes, _ = stored_layer_bytes(format_of(spec), packed)
         self._block_bytes = spec.num_layers * self._layer_bytes
-        self._chunk_blocks = max(1, CHUNK_BYTES // self._block_bytes)
-        self._device._pool.unpin_dropped()
-        firsts = range(0, self._num_blocks, self._chunk_blocks)
-        counts = (min(self._chunk_blocks, self._num_blocks - first) for first in firsts)
-        require_host_room(self._num_blocks * self._block_bytes, f"{self._num_blocks:,} blocks")
+        unit_blocks = units.blocks_per_unit[group]
+        chunk_blocks = _units_per_chunk(units) * unit_blocks
+        has_gaps = unit_blocks * self._block_bytes < units.unit_bytes
+        run_blocks = unit_blocks if has_gaps else chunk_blocks
+        self._spacing = Spacing(chunk_blocks, run_blocks, units.unit_bytes)
+        self._spills = None
         if packed:
-            self._spills = Spills(self._device._pool, self._num_blocks, max_spill_bytes(spec))
-        self._chunks = tuple(pin_fresh(self._device, [n * self._block_bytes for n in counts]))
+            self._spills = Spills(device._pool, self._num_blocks, max_spill_bytes(spec))
 
     def _body(self, block: int) -> NDArray[np.uint8]:
         """A view of a block's bytes, or of its body. It waits for nothing."""
-        chunk, index = divmod(block, self._chunk_blocks)
-        nbytes = self._block_bytes
-        return self._chunks[chunk].array[index * nbytes : (index + 1) * nbytes]
+        chunk, index = divmod(block, self._spacing.chunk_blocks)
+        run, index = divmod(index, self._spacing.run_blocks)
+        start = run * self._spacing.run_stride_bytes + index * self._block_bytes
+        return self._chunks[chunk].array[start : start + self._block_bytes]
 
     def _pieces(self, block: int) -> list[NDArray[np.uint8]]:
         """Views of a block whose offload has ended. End to end, they are its stored form."""
@@ -120,6 +138,56 @@ class HostCache:
         """The pinned memory that it holds, reservations included: none once it is closed.
 
         What a packed pool has given back is the device's spare memory, and is not counted.
+        Host caches that share their memory each count all of it.
         """
-        bodies = self._num_blocks * self._block_bytes if self._chunks else 0
+        bodies = self._pinned_bytes if self._chunks else 0
         return bodies + (self._spills.nbytes if self._spills else 0)
+
+
+def shared_host_caches(
+    specs: Sequence[Spec], nbytes: int, device: DeviceLike, packed: Sequence[bool]
+) -> tuple[list[HostCache], Units]:
+    """A host cache for each group, all over the same memory of at most `nbytes`.
+
+    The caller lends that memory to the groups in units, and orders the transfers of two groups
+    that use one unit. Packed blocks' spills lie outside it. Closing every cache gives it back.
+    """
+    specs, device = read_specs(specs), Device(device)
+    sizes = [_stored_bytes(*pair) for pair in zip(specs, packed, strict=True)]
+    units = host_units(sizes, read_int(nbytes, "nbytes", 0, 2**62))
+    if any(packed):
+        require_mapping(device)
+    for group in range(len(specs)):
+        read_int(
+            units.num_blocks(group), f"the number of host blocks of group {group}", 1, MAX_INDEX
+        )
+    chunks = _pin(device, units, "the host caches")
+    hosts = [HostCache.__new__(HostCache) for _ in specs]
+    for group, host in enumerate(hosts):
+        host._adopt(specs[group], device, packed[group], chunks, units, group)
+    return hosts, units
+
+
+def least_host_bytes(specs: Sequence[Spec], packed: Sequence[bool]) -> int:
+    """The least that `shared_host_caches` takes: a unit of the largest block for each group."""
+    pairs = zip(read_specs(specs), packed, strict=True)
+    return len(specs) * max(_stored_bytes(*pair) for pair in pairs)
+
+
+def _stored_bytes(spec: Spec, packed: bool) -> int:
+    """What a block takes in a host cache, without its spill."""
+    if packed:
+        require_packable(spec)
+    return spec.num_layers * stored_layer_bytes(format_of(spec), packed)[0]
+
+
+def _units_per_chunk(units: Units) -> int:
+    return max(1, CHUNK_BYTES // units.unit_bytes)
+
+
+def _pin(device: Device, units: Units, what: str) -> tuple[Pinning, ...]:
+    device._pool.unpin_dropped()
+    require_host_room(units.nbytes, what)
+    step = _units_per_chunk(units)
+    counts = (min(step, units.num_units - first) for first in range(0, units.num_units, step))
+    return tuple(pin_fresh(device, [count * units.unit_bytes for count in counts]))

@@ -216,7 +216,7 @@ class Mover:
             on_gpu,
             on_host,
             host._chunks,
-            host._chunk_blocks,
+            host._spacing,
             range(num_layers),
             host._layer_bytes,
             min(slice_bytes, self._staging_bytes),

@@ -22,7 +22,7 @@ from ._packing import (
     require_packable,
     stored_layer_bytes,
 )
-from ._route import Blocks, Route
+from ._route import Blocks, Route, Spacing
 
 if TYPE_CHECKING:
     from ..core._integers import Integers
@@ -133,7 +133,7 @@ def _move(
         ids,
         places,
         (buffer,),
-        max(count, 1),
+        Spacing(max(count, 1), max(count, 1), 0),
         layers,
         layer_bytes,
         lane.slice_bytes,

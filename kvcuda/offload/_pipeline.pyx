@@ -143,7 +143,7 @@ cdef class Pipeline:
         self, Route route, const StageBlocksArgs* args, int64_t skipped_bytes, int64_t first,
         int64_t count, vector[Rows]& pieces,
     ) except -1:
-        """One piece for each run of consecutive host blocks within a chunk."""
+        """One piece for each run of consecutive host blocks that are back to back."""
         cdef size_t width = args.staged_block_bytes, pitch = route.block_bytes, row, height
         cdef int64_t start = 0, end, block
         cdef char* host
@@ -153,7 +153,7 @@ cdef class Pipeline:
             while (
                 end < count
                 and route.host_blocks[first + end] == block + end - start
-                and (block + end - start) % route.chunk_blocks
+                and (block + end - start) % route.run_blocks
             ):
                 end += 1
             host = route.address(block) + skipped_bytes

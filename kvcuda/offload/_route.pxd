@@ -17,7 +17,8 @@ cdef class Route:
     cdef uintptr_t kernel
     cdef vector[int32_t] blocks, host_blocks
     cdef tuple chunks
-    cdef int64_t chunk_blocks, first_layer, num_layers, layer_bytes, block_bytes, slice_bytes
+    cdef int64_t chunk_blocks, run_blocks, run_stride_bytes
+    cdef int64_t first_layer, num_layers, layer_bytes, block_bytes, slice_bytes
     cdef bint is_staged
     cdef public Spillway spillway  # None unless the blocks are packed.
     cdef list owners  # Of its spills.

@@ -1,4 +1,4 @@
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,11 @@ from ..core._memory import Pinning
 from ..core._ndarray import ndarray
 from ..paged._planes import Planes
 from ._packing import Spillway
+
+class Spacing(NamedTuple):
+    chunk_blocks: int
+    run_blocks: int
+    run_stride_bytes: int
 
 @final
 class Blocks:
@@ -32,7 +37,7 @@ class Route:
         blocks: Blocks,
         host_blocks: Blocks,
         chunks: tuple[Pinning, ...] | tuple[ndarray],
-        chunk_blocks: int,
+        spacing: Spacing,
         layers: range,
         layer_bytes: int,
         slice_bytes: int,

@@ -1,5 +1,7 @@
 """What one transfer moves: blocks of a cache, and their places at the other end."""
 
+from collections import namedtuple
+
 import numpy as np
 
 cimport cython
@@ -12,6 +14,10 @@ from ..core._memory cimport Pinning
 from ..core._view cimport DEVICE, View
 from ..paged._ids cimport refuse_repeats
 from ..paged._planes cimport Planes
+
+# Where blocks lie at the other end. A chunk has `chunk_blocks` of them, in runs of `run_blocks`
+# that are back to back. Its runs start `run_stride_bytes` apart.
+Spacing = namedtuple("Spacing", "chunk_blocks run_blocks run_stride_bytes")
 
 
 @cython.final
@@ -44,13 +50,13 @@ cdef class Blocks:
 cdef class Route:
     """The pairs are in order of host block, so that neighbours share a copy.
 
-    The other end is `chunks` of `chunk_blocks` blocks each: a host cache's Pinnings, or one array.
-    A block there has `layer_bytes` for each of `layers`. A packed route needs a `spillway` too.
+    The other end is `chunks`: a host cache's Pinnings, or one array. A block there has
+    `layer_bytes` for each of `layers`. A packed route needs a `spillway` too.
     """
 
     def __init__(
         self, Planes planes not None, Blocks blocks, Blocks host_blocks, tuple chunks,
-        int64_t chunk_blocks, layers, int64_t layer_bytes, int64_t slice_bytes, bint to_cache,
+        spacing, layers, int64_t layer_bytes, int64_t slice_bytes, bint to_cache,
         bint packed,
     ):
         cdef vector[int32_t]* parked = &host_blocks.ids
@@ -64,7 +70,8 @@ cdef class Route:
         if packed:
             kernels = planes.table.pool.timeline.backend.kernels
             self.kernel = kernels["unpack_blocks" if to_cache else "pack_blocks"]
-        self.chunks, self.chunk_blocks, self.owners = chunks, chunk_blocks, []
+        self.chunks, self.owners = chunks, []
+        self.chunk_blocks, self.run_blocks, self.run_stride_bytes = spacing
         self.first_layer, self.num_layers = layers.start, len(layers)
         self.layer_bytes, self.block_bytes = layer_bytes, layer_bytes * self.num_layers
         self.slice_bytes = max(slice_bytes, layer_bytes)
@@ -78,4 +85,5 @@ cdef class Route:
     cdef char* address(self, int64_t host_block) noexcept:
         chunk = self.chunks[host_block // self.chunk_blocks]
         first = (<View>chunk).data if isinstance(chunk, View) else (<Pinning>chunk).address
-        return first + host_block % self.chunk_blocks * self.block_bytes
+        cdef int64_t index = host_block % self.chunk_blocks, run = index // self.run_blocks
+        return first + run * self.run_stride_bytes + index % self.run_blocks * self.block_bytes
