@@ -256,6 +256,56 @@ def test_the_order_of_calls_decides(dev, s, first, second, expected):
     assert [bytes_in(cache, block) for block in range(5)] == [{byte} for byte in expected]
 
 
+def sharing_memory(dev, how):
+    """Two caches, and the second's id for the bytes that are the first's block 1."""
+    if how == "pool":
+        return kv.CachePool([SPEC, SPEC], 2 * SPEC.block_bytes, device=dev).caches, 1
+    cache = kv.PagedCache(SPEC, 2, device=dev)
+    return (cache, kv.PagedCache.wrap([cache.keys[0][1:]], [cache.values[0][1:]])), 0
+
+
+@pytest.mark.parametrize("how", ["wrap", "pool"])
+@pytest.mark.parametrize("dropped", [False, True])
+def test_the_order_of_calls_decides_between_caches_that_share_memory(dev, s, how, dropped):
+    (first, second), block = sharing_memory(dev, how)
+    host = kv.HostCache(SPEC, 2, device=dev)
+    fill(first, 1, 0xAA, s)
+    s.synchronize()
+    with hold(s):
+        kv.Mover(first, host).offload([1], [0], stream=s)
+        if dropped:
+            del first
+        overwritten = kv.Mover(second, host).retrieve([1], [block])
+        time.sleep(0.02)
+        assert not overwritten.done()
+    overwritten.wait()
+    assert (set(host._body(0)), bytes_in(second, block)) == ({0xAA}, {0})
+
+
+@pytest.mark.parametrize("how", ["wrap", "pool"])
+def test_an_offload_follows_a_retrieve_into_a_cache_that_shares_its_memory(dev, s, how):
+    (first, second), block = sharing_memory(dev, how)
+    host = kv.HostCache(SPEC, 2, device=dev)
+    host._body(0)[:] = 0xBB
+    with hold(s):
+        kv.Mover(second, host).retrieve([0], [block], stream=s)
+        offloaded = kv.Mover(first, host).offload([1], [1])
+    offloaded.wait()
+    assert set(host._body(1)) == {0xBB}
+
+
+def test_caches_apart_and_the_tiers_transfers_do_not_wait_for_each_other(dev, s):
+    arrays = kv.zeros((6, 2, 16, 8, 128), SPEC.dtype, device=dev)
+    first, between, alias = (
+        mover_for(kv.PagedCache.wrap([arrays[k]], [arrays[v]])) for k, v in [(0, 3), (1, 4), (2, 3)]
+    )
+    other = dev.stream()
+    with hold(s):
+        first.offload([0], [0], stream=s)
+        between.retrieve([0], [0], stream=other).wait(timeout=5)
+        queue_transfer(alias, True, [1], [0], other, [], "high").synchronize()
+
+
 def test_an_urgent_retrieve_passes_bulk_work_which_still_finishes(dev, s):
     cache, _ = cache_pair(dev)
     mover, other = mover_for(cache), dev.stream()

@@ -86,10 +86,12 @@ class Device:
 
     def _read_priority(self, priority: Priority) -> int:
         low, high = self._backend.lowest_priority, self._backend.highest_priority
+        names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
+        if type(priority) is str and priority in names:  # Transfers come here at every step.
+            return names[priority]
         wanted = f'"low", "normal", "high" or a number from {high} to {low}'
         if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
             raise TypeError(f"priority must be {wanted}, not {priority!r}")
-        names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
         number = names.get(priority, priority)
         if isinstance(number, str) or not high <= number <= low:
             raise ValueError(f"priority must be {wanted}, not {priority!r}")

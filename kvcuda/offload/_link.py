@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Protocol
-from weakref import WeakKeyDictionary
+from itertools import pairwise
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -24,11 +25,6 @@ SLICE_BYTES = 32 << 20
 BULK_RETRIEVE_SLICE_BYTES = 3 << 20
 
 
-class Tier(Protocol):
-    @property
-    def num_blocks(self) -> int: ...
-
-
 class Ticket:
     """A transfer's place in the order. It has that before it has been queued."""
 
@@ -36,11 +32,6 @@ class Ticket:
         self.end: Event | None = None  # Stays None if nothing could be queued.
         self.queueing = threading.Lock()
         self.queueing.acquire()
-
-    @property
-    def has_ended(self) -> bool:
-        """As far as is known without asking the device."""
-        return not self.queueing.locked() and (self.end is None or self.end._retired)
 
     def wait_until_queued(self) -> Event | None:
         with self.queueing:
@@ -56,8 +47,8 @@ class Lane:
         is_bulk_retrieve = self.to_cache and not self._urgent
         self.slice_bytes = BULK_RETRIEVE_SLICE_BYTES if is_bulk_retrieve else SLICE_BYTES
         self.lock = threading.Lock()  # Held while a transfer is queued.
-        self._tickets: deque[Ticket] = deque()
-        self._count = 0
+        self.tickets: deque[Ticket] = deque()  # From number `num_ended + 1` on.
+        self.num_ended = 0  # As far as is known without asking the device.
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -65,17 +56,19 @@ class Lane:
         return Pipeline(self._device, self.to_cache, priority)
 
     def issue(self, ticket: Ticket) -> int:
-        self._tickets.append(ticket)
-        self._count += 1
-        return self._count
+        self.tickets.append(ticket)
+        return self.num_ended + len(self.tickets)
 
     def forget_ended(self) -> None:
-        while self._tickets and self._tickets[0].has_ended:
-            self._tickets.popleft()
+        while self.tickets:
+            ticket = self.tickets[0]
+            if ticket.queueing.locked() or not (ticket.end is None or ticket.end._retired):
+                return
+            self.tickets.popleft()
+            self.num_ended += 1
 
     def unfinished(self, number: int) -> list[Ticket]:
-        back = self._count - number + 1
-        return [self._tickets[-back]] if number and back <= len(self._tickets) else []
+        return [self.tickets[number - self.num_ended - 1]] if number > self.num_ended else []
 
 
 class Touches:
@@ -90,18 +83,47 @@ class Touches:
         self._unstamped: deque[tuple[int, Blocks]] = deque()
 
     def add(self, number: int, blocks: Blocks) -> None:
-        while self._unstamped and not self.lane.unfinished(self._unstamped[0][0]):
+        while self._unstamped and self._unstamped[0][0] <= self.lane.num_ended:
             self._unstamped.popleft()
         self._unstamped.append((number, blocks))
         self.last = number
 
     def unfinished(self, blocks: Blocks) -> list[Ticket]:
-        if not self.lane.unfinished(self.last):
-            return []
         while self._unstamped:
             number, touched = self._unstamped.popleft()
             touched.stamp(self._by_block, number)
         return self.lane.unfinished(blocks.latest(self._by_block))
+
+
+class Usage:
+    """Every lane's transfers on the memory of one cache or host cache.
+
+    `spans` are the ranges of addresses that hold it, as (low, high). Its `aliases` are the other
+    caches that have some of those addresses: a pool's other views, or another wrap of its arrays.
+    """
+
+    def __init__(
+        self, lanes: list[Lane], num_blocks: int, spans: Iterable[tuple[int, int]]
+    ) -> None:
+        self.by_lane = [Touches(lane, num_blocks) for lane in lanes]
+        self.aliases: WeakSet[Usage] | None = None
+        self._spans: list[tuple[int, int]] = []  # In order, and merged so that none overlap.
+        for low, high in sorted(spans):
+            if self._spans and low <= self._spans[-1][1]:
+                low, reach = self._spans.pop()
+                high = max(high, reach)
+            self._spans.append((low, high))
+
+    def overlaps(self, other: Usage) -> bool:
+        ours, theirs = self._spans, other._spans
+        if not (ours and theirs and ours[0][0] < theirs[-1][1] and theirs[0][0] < ours[-1][1]):
+            return False
+        return any(low < high for (_, high), (low, _) in pairwise(sorted(ours + theirs)))
+
+    def add_alias(self, other: Usage) -> None:
+        if self.aliases is None:
+            self.aliases = WeakSet()
+        self.aliases.add(other)
 
 
 class Link:
@@ -109,41 +131,64 @@ class Link:
         self.lock = threading.RLock()  # Never held across a call that may block.
         self.clock = device.stream("high")  # Always idle, so an event on it tells the GPU's time.
         self._lanes = [Lane(device, index) for index in range(4)]
-        self._touches: WeakKeyDictionary[Tier, list[Touches]] = WeakKeyDictionary()
+        self._usages: WeakKeyDictionary[object, Usage] = WeakKeyDictionary()
 
     def lane(self, to_cache: bool, urgent: bool) -> Lane:
         return self._lanes[2 * to_cache + urgent]
+
+    def usage(self, owner: object, num_blocks: int, spans: Iterable[tuple[int, int]] = ()) -> Usage:
+        """The one Usage of some memory, which lasts as long as its `owner`."""
+        with self.lock:
+            if owner not in self._usages:
+                usage = Usage(self._lanes, num_blocks, spans)
+                for other in filter(usage.overlaps, list(self._usages.values())):
+                    usage.add_alias(other)
+                    other.add_alias(usage)
+                self._usages[owner] = usage
+            return self._usages[owner]
 
     def book(
         self,
         lane: Lane,
         ticket: Ticket,
-        source: tuple[Tier, Blocks],
-        target: tuple[Tier, Blocks],
+        source: tuple[Usage, Blocks],
+        target: tuple[Usage, Blocks],
+        follow_aliases: bool,
     ) -> list[Ticket]:
-        """Give a transfer its place, and return those that must end first. Needs both locks."""
+        """Give a transfer its place, and return those that must end first. Needs both locks.
+
+        An alias numbers its blocks in its own way, so all of them count as shared.
+        """
         earlier = []
         for each in self._lanes:
-            each.forget_ended()
+            if each.tickets:
+                each.forget_ended()
         number = lane.issue(ticket)
-        for (tier, blocks), written in (source, False), (target, True):
-            if tier not in self._touches:
-                self._touches[tier] = [Touches(each, tier.num_blocks) for each in self._lanes]
-            for touches in self._touches[tier]:
+        for (usage, blocks), written in (source, False), (target, True):
+            for touches in usage.by_lane:
                 if touches.lane is lane:  # A lane keeps its own order.
                     touches.add(number, blocks)
-                elif written or touches.lane.to_cache != lane.to_cache:  # Two reads need none.
+                elif touches.last > touches.lane.num_ended and _conflict(lane, written, touches):
                     earlier += touches.unfinished(blocks)
+            for alias in usage.aliases if follow_aliases and usage.aliases else ():
+                for touches in alias.by_lane:
+                    if touches.lane is not lane and _conflict(lane, written, touches):
+                        earlier += touches.lane.unfinished(touches.last)
         return earlier
 
-    def drain(self, tier: Tier) -> None:
-        """Block until every transfer booked on a tier has ended."""
+    def drain(self, owner: object) -> None:
+        """Block until every transfer booked on a host cache has ended."""
         with self.lock:
-            by_lane = self._touches.get(tier, [])
+            by_lane = usage.by_lane if (usage := self._usages.get(owner)) else []
             tickets = [ticket for each in by_lane for ticket in each.lane.unfinished(each.last)]
         for ticket in tickets:
             if end := ticket.wait_until_queued():
                 end.synchronize()
+
+
+def _conflict(lane: Lane, written: bool, touches: Touches) -> bool:
+    """Two reads need no order. Transfers in the other direction write what this one reads."""
+    return written or touches.lane.to_cache != lane.to_cache
 
 
 _links: dict[Device, Link] = {}

@@ -69,7 +69,10 @@ class Mover:
             raise ValueError(f"host is for {host.device}, but cache is on {cache.device}")
         self._staging_bytes = read_int(staging_bytes, "staging_bytes", 1, 2**62)
         self._cache, self._host, self._recorder = cache, host, choose_recorder(recorder, rank)
-        self._link = link_of(cache.device)
+        self._link = link = link_of(cache.device)
+        # A queued transfer holds the planes, so it keeps its order even if its cache is dropped.
+        self._cache_usage = link.usage(cache._planes, cache.num_blocks, cache._planes.spans())
+        self._host_usage = link.usage(host, host.num_blocks)
 
     @property
     def recorder(self) -> Recorder | None:
@@ -169,13 +172,15 @@ class Mover:
         layerwise: bool,
         record: TransferRecord | None,
     ) -> tuple[Event | None, list[Event]]:
-        """Queue a transfer to start after `after`, or with None after what `caller` has queued.
+        """Queue a transfer to start after `after`, and leave the order of aliases to the caller.
 
+        With None, it follows what `caller` has queued, and transfers on caches that share memory.
         Returns its start and each layer's end. Without a `record` it is not timed: it has no start.
         """
         lane, on_gpu, on_host, route = plan
         host, link, spills, timing = self._host, self._link, self._host._spills, record is not None
-        ends = (host, on_host), (self._cache, on_gpu)
+        ends = (self._host_usage, on_host), (self._cache_usage, on_gpu)
+        source, target = ends if lane.to_cache else ends[::-1]
         reserved = spills.reserve(route) if spills and not lane.to_cache else None
         awaited, ticket = [caller.record()] if after is None else [*after], Ticket()
 
@@ -184,7 +189,7 @@ class Mover:
             with link.lock:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
-                earlier = link.book(lane, ticket, *(ends if lane.to_cache else ends[::-1]))
+                earlier = link.book(lane, ticket, source, target, follow_aliases=after is None)
                 if spills and reserved:
                     spills.book(reserved)
                 elif spills:
