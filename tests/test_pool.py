@@ -232,7 +232,7 @@ def test_caches_know_their_pool_and_nothing_waits_for_the_collector(dev):
         ([FULL, FULL], {"nbytes": 1023}, ValueError, "1,023 bytes are too few .* takes 1,024"),
         ([FULL], {"nbytes": 2**40}, ValueError, r"would give specs\[0\] .* slots, over"),
         ([FULL], {"nbytes": 1e6}, TypeError, "nbytes must be an integer"),
-        ([QWEN3_NEXT], {"nbytes": 2**50}, MemoryError, "out of memory"),
+        ([QWEN3_NEXT], {"nbytes": 2**49}, MemoryError, "out of memory"),
         ([STATE], {"layout": "NDH"}, ValueError, "layout must be one of"),
         ([FP8, FULL], {"k_scale": 0.5}, TypeError, "k_scale must be a list or a dict by group"),
         ([FP8, FULL], {"k_scale": [0.5]}, ValueError, "k_scale has 1 entries, for 2 groups"),
