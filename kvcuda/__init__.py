@@ -1,6 +1,7 @@
 """kvcuda: the KV-cache data plane for LLM runtimes, on the CUDA driver API."""
 
 from . import testing
+from .blocks._errors import CacheFullError
 from .core._device import Device
 from .core._graph import Graph
 from .core._ndarray import asarray, empty, ndarray, zeros
@@ -16,11 +17,11 @@ from .paged._spec import CacheSpec, StateSpec
 from .paged._states import StateCache
 from .paged._step import Step
 from .paged._table import BlockTable
+from .prefix._batch import Batch
 from .prefix._cache import PrefixCache, PrefixStats
 from .prefix._sequence import Sequence
 from .slots._cache import SlotCache, SlotStats
 from .slots._lease import Lease
-from .slots._ledger import CacheFullError
 from .slots._safetensors import SafetensorsSource
 from .transfer._endpoint import Endpoint
 from .transfer._session import TransferError, TransferSession
@@ -29,6 +30,7 @@ from .transfer._shard import Shard
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "BlockTable",
     "CacheFullError",
     "CachePool",

@@ -4,6 +4,8 @@ from typing import final
 from ..core._ndarray import ndarray
 from ._format import BlockFormat
 
+def require_separate(caches: Sequence[Planes]) -> None: ...
+
 @final
 class Planes:
     def __init__(

@@ -84,6 +84,15 @@ cdef int require_apart(dict named) except -1:
     return 0
 
 
+def require_separate(caches):
+    """Refuse caches, given as their Planes, of which any two share memory."""
+    require_apart({
+        f"{plane.name} of cache {i}": view
+        for i, planes in enumerate(caches)
+        for plane, view in zip(planes.format.planes, planes.views)
+    })
+
+
 @cython.final
 cdef class Planes:
     """Takes a [blocks, *shape] view for each plane of a format, and refuses any not fit to write.

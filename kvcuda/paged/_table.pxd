@@ -14,6 +14,10 @@ cdef enum:
     MAX_COUNT = 1 << 30  # Of entries, of a row's positions, and of a step's tokens.
 
 
+cdef inline int64_t default_max_tokens(int64_t capacity) noexcept:
+    return min(max(capacity, 1 << 16), 1 << 20)
+
+
 cdef struct Row:
     int32_t place
     int32_t first  # The blocks before this one have left a sliding window, and show as padding.

@@ -49,7 +49,7 @@ cdef class BlockTable:
         )
         self.pad = read_int(pad, "pad", INT32_MIN, INT32_MAX)
         if max_tokens is None:
-            max_tokens = min(max(rows * self.max_blocks * self.block_size, 1 << 16), 1 << 20)
+            max_tokens = default_max_tokens(rows * self.max_blocks * self.block_size)
         self.max_tokens = read_int(max_tokens, "max_tokens", 1, MAX_COUNT)
         self.device = device = Device(device)
         self.pool = device._pool

@@ -1,37 +1,42 @@
-"""Finding the longest known prefix of a prompt, and giving it blocks."""
+"""A cache's blocks by key, on the device, the host and the disk."""
 
 from __future__ import annotations
 
 import logging
 import os
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Literal, Self
 from weakref import WeakValueDictionary
 
-from ..core._integers import read_int
 from ..metrics._recorder import Recorder, choose_recorder
-from ..offload._packing import body_bytes, require_mapping, require_packable
-from ..paged._cache import PagedCache
-from ..slots._ledger import MAX_SLOTS, Claim
-from ..slots._tenure import Tenure
+from ..offload import least_host_bytes
 from ..stores._disk import Disk
-from ._keys import Addition, Chain, ExtrasAt, format_digest, model_digest
-from ._reader import Reader
+from . import _setup
+from ._chain import Addition, Chain
+from ._groups import new_group
+from ._hits import Hits
+from ._keys import ExtrasAt, format_digest, model_digest
+from ._open import open_sequence
 from ._sequence import Sequence
 from ._tiers import Tiers
-from ._writer import Writer
 
 if TYPE_CHECKING:
     from ..core._integers import Integers
     from ..core._stream import StreamLike
 
-HOST_BYTES_WITH_DISK = 256 << 20
-
 log = logging.getLogger("kvcuda.prefix")
 
-_owners: WeakValueDictionary[int, Tiers] = WeakValueDictionary()  # By the id of their cache.
+_owners: WeakValueDictionary[int, Tiers] = WeakValueDictionary()  # By the ids of their caches.
+
+
+def read_seconds(value: float, name: str) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} is {value}, but must be 0 or more seconds")
+    return float(value)
 
 
 @dataclass(frozen=True)
@@ -42,22 +47,23 @@ class PrefixStats:
     host_tokens: int
     disk_tokens: int
     missed_tokens: int
-    dropped_writes: int  # Published blocks that did not reach the disk.
+    dropped_writes: int  # Published blocks that have not reached the disk.
 
 
 class PrefixCache:
     """Hands out all the blocks of `cache`, and finds the KV that was published before.
 
-    `model` names the weights, and `shard` this process's part of them. Published blocks are also
-    kept in `host_bytes` of pinned memory, by default none or with a disk 256 MiB, and in
-    `disk_bytes` of the folder `disk`. With `packed`, both hold more bfloat16 blocks, bit for bit.
-    When the blocks that a call needs only wait for queued work, it waits up to `max_wait` seconds
-    for them. Any thread may use it.
+    `cache` is a PagedCache, a CachePool, or a list with a cache for each group of layers. `model`
+    names the weights, and `shard` this process's part of them. Published blocks are also kept in
+    `host_bytes` of pinned memory, by default none or with a disk 256 MiB, and in `disk_bytes` of
+    the folder `disk`. With `packed`, both hold more bfloat16 blocks, bit for bit. A server uses it
+    through a Batch. Without one, `open` and `extend` wait up to `max_wait` seconds for blocks that
+    only queued work still uses. Any thread may use it.
     """
 
     def __init__(
         self,
-        cache: PagedCache,
+        cache: _setup.Caches,
         *,
         model: str,
         shard: object = None,
@@ -70,35 +76,23 @@ class PrefixCache:
         recorder: Recorder | None = None,
         rank: int | None = None,
     ) -> None:
-        if not isinstance(cache, PagedCache):
-            raise TypeError(f"cache must be a PagedCache, not {type(cache)}")
-        if (owner := _owners.get(id(cache))) and not owner.closed:
+        caches, pool = _setup.read_caches(cache)
+        if any((owner := _owners.get(id(each))) and not owner.closed for each in caches):
             raise ValueError("another PrefixCache hands out this cache's blocks; close it first")
-        read_int(cache.num_blocks, "the cache's num_blocks", 1, MAX_SLOTS)
-        if not isinstance(max_wait, int | float):
-            raise TypeError(f"max_wait must be a number of seconds, not {max_wait!r}")
-        if not max_wait >= 0:
-            raise ValueError(f"max_wait is {max_wait}, but must be 0 or more seconds")
-        self._format = format_digest(cache, shard)
+        block_size, max_wait = _setup.block_size_of(caches), read_seconds(max_wait, "max_wait")
+        self._cache, self._format = pool or cache, format_digest(caches, shard)
         self._model, self._digest = model, model_digest(self._format, model)
-        self._block_size, block_bytes = cache.spec.block_size, cache.spec.block_bytes
-        if packed:
-            require_packable(cache.spec)
-            require_mapping(cache.device)
-            block_bytes = body_bytes(cache.spec)
-        if host_bytes is None:
-            host_bytes = 0 if disk is None else max(HOST_BYTES_WITH_DISK, block_bytes)
-        if 0 < read_int(host_bytes, "host_bytes", 0, 2**63 - 1) < block_bytes:
-            raise ValueError(f"host_bytes is {host_bytes}, but one block takes {block_bytes}")
-        host_blocks = min(host_bytes // block_bytes, MAX_SLOTS)
+        packs = _setup.choose_packing(caches, bool(packed))
+        host_bytes = _setup.read_host_bytes(caches, packs, host_bytes, disk is not None)
         recorder = choose_recorder(recorder, rank)
-        self._tiers = Tiers(cache, host_blocks, policy, max_wait, recorder, bool(packed))
-        self._tokens = dict.fromkeys(("device", "host", "disk", "missed"), 0)
-        self._disk = None if disk is None else Disk(disk, disk_bytes, block_bytes)
-        self._reader = Reader(self._tiers, self._disk) if self._disk else None
-        self._writer = Writer(self._tiers, self._disk) if self._disk else None
-        _owners[id(cache)] = self._tiers
-        log.info("opened %r: packed=%s, %d host blocks, disk %s", self, packed, host_blocks, disk)
+        ledgers, room = _setup.device_ledgers(caches, pool, policy)
+        hosts = _setup.host_stores(caches, packs, host_bytes, policy, recorder)
+        groups = tuple(map(new_group, range(len(caches)), caches, ledgers, hosts))
+        least = sum(least_host_bytes([host.cache.spec], [host.packed]) for host in hosts)
+        on_disk = None if disk is None else Disk(disk, disk_bytes, least)
+        self._tiers = Tiers(groups, room, block_size, on_disk, max_wait, recorder)
+        _owners.update(dict.fromkeys(map(id, caches), self._tiers))
+        log.info("opened %r: packed=%s, %d host bytes, disk %s", self, packed, host_bytes, disk)
 
     def open(
         self,
@@ -117,36 +111,12 @@ class PrefixCache:
         nothing.
         """
         tiers, generation = self._tiers, self._tiers.generation
-        chain, limit = self._read_prompt(tokens, salt, extras, extras_at)
-        tenure = Tenure(tiers.cache.device._timeline, stream, "open()")
-        keys, total = chain.keys, -(-chain.num_tokens // self._block_size)
-
-        def match() -> tuple[int, Claim]:
-            claim = tiers.device.claim()
-            return total - claim.match(keys, 0, limit), claim
-
-        def fill(claim: Claim) -> tuple[Sequence, int]:
-            tiers.first_open = tiers.first_open or tenure.stream.record()
-            on_device = len(claim)
-            claim.count_hits()
-            claim.take(total - on_device)
-            for event in claim.arrivals:
-                tenure.stream.wait(event)
-            seq = Sequence(tiers, self._writer, tenure, claim, chain, generation)
-            seq._num_found = self._retrieve(keys, seq._blocks, on_device, limit, tenure)
-            return seq, on_device
-
-        with ExitStack() as on_error:
-            on_error.callback(tenure.end)
-            seq, on_device = tiers.with_room(match, fill)
-            in_memory = seq._num_found
-            if self._reader and in_memory < limit:
-                seq._num_found = self._reader.fetch(
-                    keys, seq._blocks, in_memory, limit, tenure.stream
-                )
-            self._note_hits(seq, on_device, in_memory)
-            on_error.pop_all()
-        return seq
+        if len(tiers.groups) > 1 or not tiers.groups[0].is_chain:
+            raise ValueError(
+                "several groups, a window or a state need a Batch: use kv.Batch(prefix, ...).open"
+            )
+        chain = self._read_prompt(tokens, salt, extras, extras_at)
+        return open_sequence(tiers, chain, generation, stream)
 
     def lookup(
         self,
@@ -160,11 +130,8 @@ class PrefixCache:
 
         It changes nothing, not even the order of eviction.
         """
-        chain, limit = self._read_prompt(tokens, salt, extras, extras_at)
-        depth = self._depth_in_memory(chain.keys, limit)
-        if self._disk and depth < limit:
-            depth = max(depth, self._disk.depth(chain.keys, limit))
-        return depth * self._block_size
+        chain = self._read_prompt(tokens, salt, extras, extras_at)
+        return self._find(chain, with_disk=True) * chain.block_size
 
     def prefetch(
         self,
@@ -178,21 +145,24 @@ class PrefixCache:
 
         The future gives the tokens that `open` then finds without the disk.
         """
-        chain, limit = self._read_prompt(tokens, salt, extras, extras_at)
+        chain, reader = self._read_prompt(tokens, salt, extras, extras_at), self._tiers.reader
 
-        def count() -> int:
-            return self._depth_in_memory(chain.keys, limit) * self._block_size
+        def lift() -> int:
+            assert reader is not None
+            depth = self._find(chain, with_disk=True)
+            for group in self._tiers.groups:
+                if group.is_chain:
+                    reader.lift(group.index, chain.keys, chain.tags, depth)
+                    continue
+                for at in range(group.first_needed(depth), depth):
+                    reader.lift(group.index, [chain.keys[at]], chain.tags[at : at + 1], 1)
+            return self._find(chain, with_disk=False) * chain.block_size
 
-        found = count()
-        is_short = found < limit * self._block_size
-        if (
-            is_short
-            and self._reader
-            and (future := self._reader.prefetch(chain.keys, limit, count))
-        ):
+        found = self._find(chain, with_disk=False)
+        if found < chain.deepest_hit and reader and (future := reader.start_prefetch(lift)):
             return future
         future = Future()
-        future.set_result(found)
+        future.set_result(found * chain.block_size)
         return future
 
     def reset(self, model: str | None = None) -> None:
@@ -202,7 +172,7 @@ class PrefixCache:
         """
         model = self._model if model is None else model
         digest = model_digest(self._format, model)
-        if self._disk and model == self._model:
+        if self._tiers.disk and model == self._model:
             raise ValueError(
                 f"the disk keeps the blocks of {model!r} for other processes, so reset needs a "
                 "new model name"
@@ -211,26 +181,36 @@ class PrefixCache:
             self._tiers.require_open()
             self._model, self._digest = model, digest
             self._tiers.generation += 1
-            self._tiers.device.clear()
-            self._tiers.host.ledger.clear()
+            self._tiers.ends.clear()
+            for group in self._tiers.groups:
+                group.ledger.clear()
+                group.host.unpin_all()
+                group.host.ledger.clear()
 
     def flush(self) -> None:
         """Block until what has been published has reached the host and the disk, or was dropped."""
-        self._tiers.require_open()
-        self._tiers.cache.device._backend.check_process()
-        self._tiers.host.drain()
-        if self._writer:
-            self._writer.flush()
-        with self._tiers.lock:
-            if not self._tiers.closed:
-                self._tiers.host.settle()
+        tiers = self._tiers
+        tiers.device._backend.check_process()
+        with tiers.lock:
+            tiers.require_open()
+            tiers.keep_ends()
+        for group in tiers.groups:
+            group.host.drain()
+        if tiers.writer:
+            tiers.writer.flush()
+        with tiers.lock:
+            for group in () if tiers.closed else tiers.groups:
+                group.host.settle()
 
     def close(self) -> None:
         """Finish the pending writes, and give the pinned memory back, which waits for the GPU."""
-        self._tiers.cache.device._backend.check_process()
-        with self._tiers.lock:
-            self._tiers.closed = True
-        for part in self._reader, self._writer, self._disk, self._tiers.host:
+        tiers = self._tiers
+        tiers.device._backend.check_process()
+        with tiers.lock:
+            if tiers.writer and not tiers.closed:
+                tiers.keep_ends()
+            tiers.closed = True
+        for part in tiers.reader, tiers.writer, tiers.disk, *(g.host for g in tiers.groups):
             if part:
                 part.close()
 
@@ -241,65 +221,41 @@ class PrefixCache:
         self.close()
 
     def __repr__(self) -> str:
-        return f"PrefixCache({self._tiers.cache}, model={self._model!r})"
+        return f"PrefixCache({self._cache}, model={self._model!r})"
 
     @property
     def num_free_blocks(self) -> int:
-        """How many blocks a call could take now, evicting if it had to."""
+        """How many blocks of the first group a call could take now, evicting if it had to."""
         with self._tiers.lock:
             self._tiers.reap()
-            return self._tiers.device.available
+            return self._tiers.groups[0].ledger.num_available()
 
     @property
     def stats(self) -> PrefixStats:
-        with self._tiers.lock:
-            by_tier = {f"{tier}_tokens": count for tier, count in self._tokens.items()}
-            dropped = self._writer.num_dropped if self._writer else 0
+        tiers = self._tiers
+        with tiers.lock:
+            by_tier = {f"{tier}_tokens": count for tier, count in tiers.tokens.items()}
+            dropped = tiers.writer.num_dropped if tiers.writer else 0
         return PrefixStats(**by_tier, dropped_writes=dropped)
 
     def _read_prompt(
         self, tokens: Integers, salt: object, extras: object, extras_at: ExtrasAt
-    ) -> tuple[Chain, int]:
-        """Its keys, and how many may be hits."""
+    ) -> Chain:
         self._tiers.require_open()
-        self._tiers.cache.device._backend.check_process()
-        chain = Chain(self._digest, self._block_size, salt, extras)
+        self._tiers.device._backend.check_process()
+        chain = Chain(self._digest, self._tiers.block_size, salt, extras)
         chain.add(Addition(tokens, extras_at))
-        return chain, max(chain.num_tokens - 1, 0) // self._block_size
+        return chain
 
-    def _depth_in_memory(self, keys: list[bytes], limit: int) -> int:
+    def _find(self, chain: Chain, with_disk: bool) -> int:
+        """The depth of the longest hit."""
         tiers = self._tiers
+        hits = Hits(tiers.groups, chain.keys, chain.deepest_hit)
         with tiers.lock:
             tiers.reap()
-            ledgers = tiers.device, tiers.host.ledger
-            return max(ledger.claim().match(keys, 0, limit) for ledger in ledgers)
-
-    def _retrieve(
-        self, keys: list[bytes], blocks: list[int], depth: int, limit: int, tenure: Tenure
-    ) -> int:
-        """Fill blocks from the host, `depth` on, and return how far that got. Needs the lock."""
-        tiers = self._tiers
-        parked = tiers.host.ledger.claim()
-        end = parked.match(keys, 0, limit)
-        parked.count_hits()  # Even where the device has them, or the host would evict the hottest.
-        parked.release()
-        if end <= depth:
+            depth, in_memory = hits.longest(True), hits.chain_depth(True)
+        if not (with_disk and tiers.disk) or depth == hits.limit:
             return depth
-        found = tiers.retrieve(tiers.host, parked.slots(depth), blocks, keys, depth, tenure.stream)
-        return end if found else depth
-
-    def _note_hits(self, seq: Sequence, on_device: int, in_memory: int) -> None:
-        tiers, keys, found = self._tiers, seq._chain.keys, seq._num_found
-        blocks = {"device": on_device, "host": in_memory - on_device, "disk": found - in_memory}
-        tokens = {tier: count * self._block_size for tier, count in blocks.items()}
-        tokens["missed"] = seq.num_tokens - seq.num_cached
+        hits.on_disk = hits.search_disk(tiers.disk, in_memory)
         with tiers.lock:
-            tiers.require_open()
-            if blocks["disk"]:  # The Mover orders this after the retrieves that fill them.
-                tiers.write_through(keys, seq._blocks, found, tiers.idle_stream)
-            if self._writer and found:
-                self._writer.note_hit(keys, found)
-            for tier, count in tokens.items():
-                self._tokens[tier] += count
-        if tiers.recorder:
-            tiers.recorder._count_tokens(tokens)
+            return hits.longest(True)

@@ -3,10 +3,10 @@
 from hashlib import blake2b
 from itertools import accumulate
 
+from ..blocks._ledger import MAX_SLOTS as MAX_BLOCKS
+from ..blocks._ledger import Ledger
+from ..blocks._policy import POLICIES
 from ..core._integers import read_int
-from ..slots._ledger import MAX_SLOTS as MAX_BLOCKS
-from ..slots._ledger import Ledger
-from ..slots._policy import POLICIES
 
 __all__ = ["MAX_BLOCKS", "POLICIES", "Replay"]
 

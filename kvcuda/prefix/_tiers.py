@@ -1,140 +1,177 @@
-"""The blocks on the device and on the host, and the transfers between them.
-
-Each tier holds a chain from its first block on.
-"""
+"""What a PrefixCache, its batches, its sequences and the disk's threads share."""
 
 from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakKeyDictionary
 
+from ..blocks._errors import CacheFullError
+from ..blocks._ledger import Claim
+from ..blocks._tenure import end_postponed
 from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
 from ..offload._link import link_of
 from ..offload._transfer import POLL_SECONDS
-from ..paged._cache import PagedCache
-from ..slots._ledger import CacheFullError, Claim, Ledger
-from ..slots._tenure import end_postponed
-from ._host_blocks import HostBlocks, NoRoom
-from ._packed_tier import PackedTier
+from ..stores._disk import Disk
+from ..stores._host import HostStore
+from ..stores._reader import Reader
+from ..stores._writer import Fetch, Writer
+from ._chain import Chain
+from ._groups import Group
+from ._room import Room
+from ._write_through import WriteThrough
+
+if TYPE_CHECKING:
+    from ._sequence import Sequence
 
 T = TypeVar("T")
 
-BATCH_BYTES, MAX_BATCH_BLOCKS = 16 << 20, 256  # What goes to or from the disk at a time.
-SCRATCH_BATCHES = 4
-
 
 class Tiers:
-    """What a PrefixCache, its sequences and its disk threads share. `lock` guards every ledger."""
+    """`lock` guards every ledger. It is never held across a wait for the disk or an event."""
 
     def __init__(
         self,
-        cache: PagedCache,
-        host_blocks: int,
-        policy: str,
+        groups: tuple[Group, ...],
+        room: Room,
+        block_size: int,
+        disk: Disk | None,
         max_wait: float,
         recorder: Recorder | None,
-        packed: bool,
     ) -> None:
-        self.lock = threading.Lock()  # Never held across a wait for the disk or an event.
-        self.cache, self.recorder, self._max_wait = cache, recorder, max_wait
-        self.idle_stream = link_of(cache.device).clock
-        self.batch = min(max(BATCH_BYTES // cache.spec.block_bytes, 1), MAX_BATCH_BLOCKS)
-        self.device = Ledger(cache.num_blocks, policy)
-        if cache.null_block is not None:
-            self.device.retire([cache.null_block])
-        self.packed = packed
-        self.host = (
-            PackedTier(cache, host_blocks, policy, recorder)
-            if packed
-            else HostBlocks(cache, host_blocks, policy, recorder, packed=False)
+        self.lock = threading.Lock()
+        self.groups, self.room, self.block_size, self.disk = groups, room, block_size, disk
+        self.device, self._max_wait, self._recorder = groups[0].cache.device, max_wait, recorder
+        self.idle_stream = link_of(self.device).clock
+        hosts = [group.host for group in groups]
+        self.has_slower_tiers = bool(disk or hosts[0].ledger.size)
+        self.reader = Reader(disk, hosts, self.lock) if disk else None
+        self.writer = (
+            Writer(disk, hosts, self.lock, _fetcher(groups, self.idle_stream)) if disk else None
         )
+        self.tokens = dict.fromkeys(("device", "host", "disk", "missed"), 0)
         self.generation = 0  # Counts resets.
-        self.first_open: Event | None = None
         self.closed = False
-
-    def new_scratch(self, packed: bool) -> HostBlocks:
-        """Blocks with no keys, for bytes on their way to or from the disk."""
-        return HostBlocks(self.cache, SCRATCH_BATCHES * self.batch, "lru", self.recorder, packed)
+        self.ends: deque[tuple[Chain, int]] = deque()  # Closed sequences, and their last depths.
+        # For sequences outside a Batch, which never switch to a cached copy:
+        self.first_open: Event | None = None
+        self.twins: WeakKeyDictionary[Sequence, None] = WeakKeyDictionary()
 
     def require_open(self) -> None:
         if self.closed:
             raise ValueError("the PrefixCache is closed")
 
     def reap(self) -> None:
-        self.cache.device._timeline.sweep()
+        self.device._timeline.sweep()
         end_postponed()
-        self.device.reap()
-        self.host.ledger.reap()
+        for group in self.groups:
+            group.ledger.reap()
+            group.host.ledger.reap()
 
-    def retrieve(
-        self,
-        host: HostBlocks,
-        slots: list[int],
-        blocks: list[int],
-        keys: list[bytes],
-        depth: int,
-        stream: Stream,
-    ) -> bool:
-        """Fill a new sequence's blocks from `depth` on for `stream`. Needs the lock.
+    def serve_batches(self, stream: Stream) -> None:
+        """From now on streams wait for blocks, and the host never does. Needs the lock."""
+        for group in self.groups:
+            group.ledger.use_fences()
+            if not (group.is_chain or group.is_state):
+                group.cache._copy_or_zero([-1], [group.pad], stream)
 
-        False if a packed transfer found no memory. The stream may then compute them instead.
-        """
-        source = host.ledger.claim(slots)
-        target = self.device.claim(blocks[depth : depth + len(slots)])
-        # No claim covers what was queued before the first `open`, such as a runtime's warm-up.
-        after = self.idle_stream if self.first_open and self.first_open.done() else stream
-        try:
-            stream.wait(host.retrieve(source, target, after, keys, depth))
-        except NoRoom:
-            stream.wait(event := after.record())  # Part of it may have been queued.
-            source.release(event)
-            target.release(event)
-            return False
-        return True
+    def count_tokens(self, chain: Chain, depth: int, from_host: int, from_disk: int) -> None:
+        """Of a prompt whose hit has `depth` blocks. Needs the lock."""
+        blocks = {"device": depth - from_host - from_disk, "host": from_host, "disk": from_disk}
+        tokens = {tier: count * self.block_size for tier, count in blocks.items()}
+        tokens["missed"] = chain.num_tokens - depth * self.block_size
+        for tier, count in tokens.items():
+            self.tokens[tier] += count
+        if self._recorder:
+            self._recorder._count_tokens(tokens)
 
-    def with_room(self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T]) -> T:
+    def note_end(self, chain: Chain, depth: int) -> None:
+        """A sequence has closed, and its next turn would resume here. It needs no lock."""
+        if not all(group.is_chain for group in self.groups):
+            self.ends.append((chain, depth))
+
+    def keep_ends(self) -> None:
+        """Treat those depths as checkpoints, where the states there were saved. Needs the lock."""
+        ends = [self.ends.popleft() for _ in range(len(self.ends))]
+        for group in self.groups:
+            if group.is_state:
+                ends = [(chain, n) for chain, n in ends if chain.keys[n - 1] in group.ledger]
+        for group in self.groups:
+            if ends and not (group.is_chain or group.is_state):
+                copies = WriteThrough(group, self.writer)
+                for chain, depth in ends:
+                    copies.add_checkpoint(chain, depth, False)
+                copies.send(self.idle_stream, [])
+
+    def with_room(
+        self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T], total: int
+    ) -> T:
         """Under the lock, `act` on `prepare`'s claim, once the blocks that it needs are idle.
 
-        Blocks that only wait for queued work are waited for, briefly.
+        It is for a sequence outside a Batch, which will then have `total` blocks. Blocks that only
+        wait for queued work are waited for, briefly.
         """
-        deadline = time.monotonic() + self._max_wait
+        deadline, ledger = time.monotonic() + self._max_wait, self.groups[0].ledger
         while True:
             with self.lock:
                 self.require_open()
                 self.reap()
                 count, claim = prepare()
-                free, size = self.device.available, self.device.size
+                free, size = ledger.num_available(), ledger.size
                 if count <= free:
                     return act(claim)
                 claim.release()
-                unheld = size - self.device.num_held
+                unheld = size - ledger.num_held
                 if count > unheld or time.monotonic() >= deadline:
                     soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
                     raise CacheFullError(
-                        f"{count:,} more blocks are needed, and {free:,} of {size:,} are free{soon}"
+                        f"{count:,} more blocks are needed, and {free:,} of {size:,} are free"
+                        + soon,
+                        needed=count,
+                        free=free,
+                        can_retry=total <= size,
                     )
             time.sleep(POLL_SECONDS)
 
-    def make_room_on_host(self, keys: list[bytes], end: int) -> tuple[int, Claim, Claim]:
-        """The host's depth of a chain, a claim that keeps it, and blocks for what may follow."""
-        self.host.settle()
-        depth, kept = self.host.ledger.depth(keys, end), self.host.ledger.claim()
-        if 0 < depth < end:
-            kept.anchor(keys[depth - 1])
-        return depth, kept, self.host.take(end - depth)
+    def take(self, claim: Claim, count: int, stream: Stream) -> list[Event]:
+        """Within `act`: add blocks to a claim. Returns what `stream` is made to wait for."""
+        ledger = self.groups[0].ledger
+        num_cuts = ledger.num_cuts
+        claim.take(count)
+        if ledger.num_cuts != num_cuts:
+            for seq in list(self.twins):
+                seq._name_again()
+        awaited = list(dict.fromkeys(claim.arrivals))
+        claim.arrivals.clear()
+        for event in awaited:
+            stream.wait(event)
+        return awaited
 
-    def write_through(
-        self, keys: list[bytes], blocks: list[int], end: int, stream: Stream
-    ) -> Event | None:
-        """Copy to the host what it lacks of a sequence's first `end` blocks. Needs the lock."""
-        depth, kept, target = self.make_room_on_host(keys, end)
-        kept.release()
-        if target:
-            source = self.device.claim(blocks[depth : depth + len(target)])
-            with suppress(NoRoom):
-                return self.host.offload(source, target, stream, keys, depth)
-        return None
+
+def _fetcher(groups: tuple[Group, ...], idle: Stream) -> Fetch:
+    def fetch(
+        index: int, keys: list[bytes], start: int, end: int, scratch: HostStore
+    ) -> tuple[Claim, list[Event]]:
+        """The writer calls this at any time, so it must not change the order of eviction."""
+        ledger = groups[index].ledger
+        ledger.reap()
+        source = ledger.claim()
+        copies = scratch.take(source.match(keys, start, end, early=True) - start)
+        event = None
+        try:
+            if copies:
+                target = scratch.ledger.claim(copies.slots())
+                event = scratch.save(source.slots(0, len(copies)), target, idle, source.arrivals)
+        except BaseException:
+            event = idle.record()
+            raise
+        finally:
+            source.release(event)
+            ledger.reap(False)
+        return copies, [event] if event else []
+
+    return fetch

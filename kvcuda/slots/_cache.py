@@ -11,14 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
+from ..blocks._errors import CacheFullError
+from ..blocks._ledger import MAX_SLOTS, Claim
+from ..blocks._tenure import Tenure, end_postponed
 from ..core._device import Device, DeviceLike
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
 from ..metrics._trace import span
 from ._lease import Lessor, list_keys
-from ._ledger import MAX_SLOTS, CacheFullError, Claim
 from ._loader import Held, Load, Loader, LoadFunction
-from ._tenure import Tenure, end_postponed
 from ._tier import Tier
 
 if TYPE_CHECKING:
@@ -291,9 +292,9 @@ class SlotCache(Lessor):
         ledger, unique = self._cached.ledger, list(dict.fromkeys(keys))
         found, borrowed = ledger.claim(), self._temporary.ledger.claim()
         missing = [key for key in unique if not found.match([key])]
-        num_misses = min(len(missing), ledger.available)
+        num_misses = min(len(missing), ledger.num_available())
         try:
-            self._borrow(borrowed, len(missing) - num_misses, max_bypasses)
+            self._borrow(borrowed, len(missing) - num_misses, max_bypasses, len(unique))
             loads = [self._admit(key) for key in missing[:num_misses]]
         finally:
             found.release()  # Its references last until the next `reap`.
@@ -311,19 +312,24 @@ class SlotCache(Lessor):
         loads += found.arrivals
         return Plan(places, [claim, borrowed], loads, num_misses)
 
-    def _borrow(self, claim: Claim, count: int, limit: int | None) -> None:
-        """Add temporary buffers to a claim."""
+    def _borrow(self, claim: Claim, count: int, limit: int | None, num_keys: int) -> None:
+        """Add temporary buffers to a claim, for `count` of a call's `num_keys` keys."""
         temporary = self._temporary
-        in_use = temporary.size - temporary.ledger.available
+        in_use = temporary.size - temporary.ledger.num_available()
         if count and limit is None:
-            raise CacheFullError(f"{count:,} of the keys to pin would find every slot busy")
+            message = f"{count:,} of the keys to pin would find every slot busy"
+            can_retry = num_keys <= self._cached.size
+            raise CacheFullError(message, needed=count, free=0, can_retry=can_retry)
         if limit is not None and in_use + count > limit:
             raise CacheFullError(
                 f"all {self._cached.size:,} slots are busy, so {count:,} of the keys need a "
-                f"temporary buffer; {in_use:,} are in use, and max_bypasses is {limit:,}"
+                f"temporary buffer; {in_use:,} are in use, and max_bypasses is {limit:,}",
+                needed=count,
+                free=max(limit - in_use, 0),
+                can_retry=num_keys <= self._cached.size + limit,
             )
-        if count > temporary.ledger.available:
-            temporary.grow(count - temporary.ledger.available)
+        if count > temporary.ledger.num_available():
+            temporary.grow(count - temporary.ledger.num_available())
         claim.take(count)
 
     def _admit(self, key: Hashable) -> Load:
@@ -368,7 +374,7 @@ class SlotCache(Lessor):
     def _next_prefetch(self) -> Load | None:
         with self._lock:
             self._reap()
-            if self._wanted and self._cached.ledger.available:
+            if self._wanted and self._cached.ledger.num_available():
                 self._prefetches += 1
                 return self._admit(self._wanted.popitem(last=False)[0])
             self._wanted.clear()

@@ -12,9 +12,9 @@ from ..core._dtypes cimport DType, as_dtype
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Timeline
 from ..core._view cimport DEVICE, PINNED, View
-from ._ledger cimport Claim
+from ..blocks._ledger cimport Claim
 from ._storage cimport Storage
-from ._tenure cimport Tenure
+from ..blocks._tenure cimport Tenure
 
 cdef DType ADDRESS = as_dtype("uint64")
 

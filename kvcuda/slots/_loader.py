@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..blocks._ledger import Claim
 from ..core._device import Device
 from ..core._stream import Event, Stream
 from ..metrics._trace import span
-from ._ledger import Claim
 from ._tier import Tier
 
 LoadFunction = Callable[[Any, NDArray[np.uint8]], object]
@@ -98,7 +98,7 @@ class Loader:
             with self.lock:
                 for tier in self.host, self.staging:
                     tier.ledger.reap()
-                    if tier.ledger.available:
+                    if tier.ledger.num_available():
                         claim = tier.ledger.claim()
                         claim.take(1)
                         return Held(tier, claim)

@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from ..core._memory cimport Pool
 from ..core._ndarray cimport ndarray
-from ._ledger cimport Ledger
+from ..blocks._ledger cimport Ledger
 
 
 cdef class Storage:

@@ -1,9 +1,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from ..blocks._ledger import Ledger
 from ..core._memory import Pages, Pinning, Pool
 from ..core._ndarray import ndarray
-from ._ledger import Ledger
 
 class Storage:
     def __init__(self, pool: Pool, slot_bytes: int, on_host: bool) -> None: ...

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..blocks._ledger import MAX_SLOTS
 from ..core._device import Device
 from ..core._memory import PAGE_BYTES, Pages, Pinning
 from ..core._pinned import pin_fresh, require_host_room
-from ._ledger import MAX_SLOTS
 from ._storage import Storage
 
 ALIGNMENT = 256

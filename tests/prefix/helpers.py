@@ -2,8 +2,10 @@
 
 import hashlib
 import textwrap
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -180,8 +182,11 @@ class Engine:
     @property
     def host_bytes(self):
         """The pinned memory that the host tier holds now."""
-        tier = self.prefix._tiers.host
-        return tier._host.nbytes if tier.ledger.size else 0
+        return self.host._memory.nbytes if self.host.ledger.size else 0
+
+    @property
+    def host(self):
+        return self.prefix._tiers.groups[0].host
 
     @property
     def hits(self):
@@ -210,6 +215,25 @@ def stalled(dev, direction):
         with hold(stream):
             getattr(mover, direction)([0], [0], stream=stream)
             yield
+
+
+@contextmanager
+def stuck(owner, name):
+    """Calls of that function block until the end. It gives an event that the first one sets."""
+    real, entered, free, gave_up = getattr(owner, name), threading.Event(), threading.Event(), []
+
+    def blocked(*args, **options):
+        entered.set()
+        if not free.wait(PATIENCE):
+            gave_up.append(free.set())
+        return real(*args, **options)
+
+    with patch.object(owner, name, blocked):
+        try:
+            yield entered
+        finally:
+            free.set()
+    assert not gave_up, f"something waited for {name}"
 
 
 def block_files(folder):

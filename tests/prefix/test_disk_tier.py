@@ -7,12 +7,12 @@ import stat
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 import kvcuda as kv
-from kvcuda.prefix import _cache, _reader, _tiers, _writer
+from kvcuda.prefix import _open
+from kvcuda.stores import _host, _reader, _writer
 from kvcuda.stores._disk import Disk
 from kvcuda.testing import hold
 
@@ -27,6 +27,7 @@ from .helpers import (
     run_child,
     stalled,
     stored_bytes,
+    stuck,
 )
 
 pytestmark = pytest.mark.usefixtures("warned")
@@ -45,7 +46,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(_tiers, "MAX_BATCH_BLOCKS", 2)
+    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
 
 
 def store(s, folder, *prompts, **options):
@@ -56,26 +57,6 @@ def store(s, folder, *prompts, **options):
 
 def usage(folder):
     return sum(path.stat().st_size for path in block_files(folder)) / stored_bytes()
-
-
-@contextmanager
-def stuck(owner, name):
-    """Calls of that function block until the end. It gives an event that the first one sets."""
-    real, entered, free, gave_up = getattr(owner, name), threading.Event(), threading.Event(), []
-
-    def blocked(*args):
-        entered.set()
-        if not free.wait(PATIENCE):
-            gave_up.append(free.set())
-        return real(*args)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, blocked)
-        try:
-            yield entered
-        finally:
-            free.set()
-    assert not gave_up, f"something waited for {name}"
 
 
 def test_blocks_survive_a_restart_and_go_back_to_the_faster_tiers(s, folder):
@@ -112,7 +93,7 @@ def test_nothing_reaches_the_disk_before_its_kv_is_there(s, folder):
 
 @pytest.mark.parametrize("scratch_batches", [1, 4])  # With 1, the writer makes the copy itself.
 def test_the_writer_waits_for_the_copy_to_scratch(dev, s, folder, monkeypatch, scratch_batches):
-    monkeypatch.setattr(_tiers, "SCRATCH_BATCHES", scratch_batches)
+    monkeypatch.setattr(_host, "SCRATCH_BATCHES", scratch_batches)
     with Engine(s, disk=folder) as engine, stalled(dev, "offload"):
         engine.serve(prompt("ab"), flush=False)
         time.sleep(0.1)
@@ -182,9 +163,9 @@ def test_damage_early_in_a_long_prompt_gives_all_the_scratch_back(s, folder, war
         flip_a_bit(block_files(folder)[start:])
     with Engine(s, 13, disk=folder) as engine:
         assert [engine.load(tokens) for tokens in prompts] == [2, 2, 2, 2, 12]
-        scratch = engine.prefix._reader._scratch.ledger
+        scratch = engine.prefix._tiers.reader._scratch[0, Engine.packs].ledger
         scratch.reap()
-        assert scratch.available == scratch.size
+        assert scratch.num_idle() == scratch.size
     warned.pop()
 
 
@@ -234,8 +215,9 @@ def test_any_failure_of_the_writer_is_a_warning(s, folder, warned, monkeypatch):
             patch.setattr(Disk, "write", lambda *_: 1 / 0)
             engine.serve(prompt("ab"))
         assert "dropping writes" in str(warned.pop().message)
+        assert engine.prefix.stats.dropped_writes == 2
         engine.serve(prompt("abc"))
-        assert (engine.prefix.stats.dropped_writes, usage(folder)) == (2, 3)
+        assert (engine.prefix.stats.dropped_writes, usage(folder)) == (0, 3)
 
 
 def test_a_budget_of_10_blocks_through_100_puts_and_a_restart(s, folder):
@@ -289,7 +271,7 @@ def test_reset_with_a_disk_needs_a_new_name_and_keeps_the_old_ones_blocks(s, fol
 
 def test_an_open_that_reset_overtakes_publishes_nothing_under_the_old_name(s, folder):
     with Engine(s, disk=folder) as engine, ThreadPoolExecutor(1) as pool:
-        with stuck(_cache, "Tenure") as entered:  # It has its keys by then.
+        with stuck(_open, "Tenure") as entered:  # It has its keys by then.
             slow = pool.submit(engine.open, prompt("ab"))
             assert entered.wait(PATIENCE)
             engine.reset("tiny@2")
@@ -345,7 +327,7 @@ def test_prefetches_behind_a_stuck_disk_are_bounded(s, folder, monkeypatch, canc
                 queued += future.cancel() if cancel else not future.done()
             assert (queued, future.result(0)) == (2, 0)
         assert first.result(PATIENCE) == N
-        engine.prefix._reader._prefetcher.submit(int).result(PATIENCE)
+        engine.prefix._tiers.reader._prefetcher.submit(int).result(PATIENCE)
         assert engine.lookup(prompt("b")) == 1
         assert engine.prefix.prefetch(prompt("b")).result(PATIENCE) == N
 
@@ -353,43 +335,34 @@ def test_prefetches_behind_a_stuck_disk_are_bounded(s, folder, monkeypatch, canc
 def test_a_stuck_disk_stalls_no_step_and_keeps_a_bounded_backlog(
     s, folder, monkeypatch, small_batches
 ):
-    monkeypatch.setattr(_writer, "MAX_BACKLOG", 10 * (_writer.JOB_KEYS + 2))
+    monkeypatch.setattr(_writer, "MAX_BACKLOG", 10 * (_writer.CHAIN_KEYS + 2))
     with Engine(s, 4, host=6, disk=folder) as engine:
         with stuck(os, "pwritev") as entered:
             for number in range(40):
                 assert engine.serve(numbered(number, 2), flush=False) == 0
                 assert entered.wait(PATIENCE)
-            engine.prefix._tiers.host.drain()
-            with stuck(Disk, "find"):
+                engine.host.drain()
+            with stuck(Disk, "find"):  # The host tier goes on too.
                 assert [engine.serve(numbered(n, 2), flush=False) for n in (39, 38)] == [2, 2]
             assert engine.hits[2] == 0
-            assert engine.prefix.stats.dropped_writes == 2 * 30
-            assert engine.prefix._writer._thread._work_queue.qsize() == 9
+            assert engine.prefix.stats.dropped_writes == 2 * 29
+            assert len(engine.prefix._tiers.writer._waiting.runs) == 10
         engine.settle()
-        assert usage(folder) == 80 - engine.prefix.stats.dropped_writes == 6  # Those in scratch.
+        # The one that was being written, and those in scratch.
+        assert usage(folder) == 80 - engine.prefix.stats.dropped_writes == 8
         engine.serve(prompt("ab"))
     with Engine(s, disk=folder) as engine:
-        assert [engine.load(numbered(number, 2)) for number in range(4)] == [2, 2, 2, 0]
+        assert [engine.load(numbered(number, 2)) for number in range(7)] == [2, 0, 0, 2, 2, 2, 0]
         assert engine.load(prompt("ab")) == 2
 
 
-def test_a_waiting_job_keeps_only_the_keys_that_the_backlog_counts(s, folder, monkeypatch):
-    with Engine(s, disk=folder) as engine:
-        engine.serve(prompt("a"))
-        jobs = []
-        monkeypatch.setattr(engine.prefix._writer, "_submit", jobs.append)
-        with engine.open(prompt("abcdef")) as request:
-            request.compute().seq.publish(2 * N)
-        assert [len(job.keys) for job in jobs] == [1, 2]
-
-
 def test_a_host_block_is_not_rewritten_while_the_disk_is_writing_it(s, folder, monkeypatch):
-    monkeypatch.setattr(_tiers, "SCRATCH_BATCHES", 1)  # So a publish finds no scratch.
+    monkeypatch.setattr(_host, "SCRATCH_BATCHES", 1)  # So a publish finds no scratch.
     with Engine(s, host=2, disk=folder) as engine, stuck(os, "pwritev") as entered:
         engine.serve(prompt("ab"), flush=False)
         assert entered.wait(PATIENCE)
         engine.serve(prompt("xy"), flush=False)
-        engine.prefix._tiers.host.drain()
+        engine.host.drain()
     with Engine(s, disk=folder) as engine:
         assert [engine.load(prompt(names)) for names in ("ab", "xy")] == [2, 2]
 
@@ -428,7 +401,7 @@ def test_a_read_that_its_pool_refused_does_not_run_later(s, folder, monkeypatch)
 
     monkeypatch.setattr(os, "preadv", lambda *args: reads.append(None) or real(*args))
     with Engine(s, disk=folder) as engine:
-        monkeypatch.setattr(engine.prefix._reader._threads, "submit", refuse)
+        monkeypatch.setattr(engine.prefix._tiers.reader._threads, "submit", refuse)
         assert engine.load(prompt("ab")) == 2
         for job in queued:
             job()
@@ -451,10 +424,10 @@ def test_an_interrupted_open_waits_for_its_reads_and_gives_its_blocks_back(s, fo
         raise KeyboardInterrupt
 
     with Engine(s, disk=folder) as engine:
-        submit = engine.prefix._reader._threads.submit
+        submit = engine.prefix._tiers.reader._threads.submit
         with monkeypatch.context() as patch:
             patch.setattr(os, "preadv", slow_read)
-            patch.setattr(engine.prefix._reader._threads, "submit", interrupt)
+            patch.setattr(engine.prefix._tiers.reader._threads, "submit", interrupt)
             with pytest.raises(KeyboardInterrupt) as _traceback:  # It keeps the sequence alive.
                 engine.open(prompt("ab"))
         assert ended  # Or it would write into scratch that the next open has taken.

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
-from kvcuda.prefix._keys import Addition, Chain, encode
+from kvcuda.prefix._chain import Addition, Chain
+from kvcuda.prefix._keys import encode
 
 from ..helpers import LAYOUTS
 from .helpers import SPEC, Engine, N, prompt, run_child
@@ -158,7 +159,11 @@ def test_keys_do_not_depend_on_how_the_tokens_arrived(pieces):
     whole, grown = (Chain(bytes(32), N, None, None) for _ in range(2))
     add(whole, [pair for piece in pieces for pair in piece])
     for piece in pieces:
+        before = grown.num_tokens
+        add(grown, [(9, "rejected")] * len(piece))
+        grown.truncate(before)
         add(grown, piece)
+    assert grown.tags == whole.tags
     assert (grown.keys, len(grown.keys)) == (whole.keys, sum(map(len, pieces)) // N)
 
 

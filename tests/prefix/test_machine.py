@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 import kvcuda as kv
-from kvcuda.prefix import _tiers
+from kvcuda.stores import _host
 from kvcuda.testing import hold
 
 from ..helpers import LAYOUTS
@@ -166,8 +166,8 @@ class PrefixMachine(RuleBasedStateMachine):
     def check_parents(self):
         prefix = self.engine.prefix
         for tokens, salt in self.opened:
-            keys = prefix._read_prompt(tokens, salt, None, None)[0].keys
-            for ledger in prefix._tiers.device, prefix._tiers.host.ledger:
+            keys = prefix._read_prompt(tokens, salt, None, None).keys
+            for ledger in prefix._tiers.groups[0].ledger, self.engine.host.ledger:
                 present = [key in ledger for key in keys]
                 assert present == sorted(present, reverse=True)
 
@@ -213,7 +213,7 @@ class PrefixMachine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_any_mix_of_sequences_held_streams_resets_and_restarts(dev, monkeypatch, packed):
-    monkeypatch.setattr(_tiers, "MAX_BATCH_BLOCKS", 2)
+    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
     streams, totals = [dev.stream(), dev.stream()], [0, 0, 0]
     examples = settings().max_examples // (1 if dev.ordinal is None else 4) // (1 + packed)
     run_state_machine_as_test(

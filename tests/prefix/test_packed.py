@@ -19,7 +19,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.offload._spills import Spills
-from kvcuda.prefix import _tiers
+from kvcuda.stores import _host
 from kvcuda.stores._disk import INDEX_NAME, PACKED, RAW, Disk
 
 from ..helpers import ROOT, canary
@@ -98,9 +98,10 @@ def assert_nothing_is_held(engine):
     engine.settle()
     engine.stream.device.synchronize()
     assert prefix.num_free_blocks == engine.cache.num_blocks
-    for host in prefix._tiers.host, prefix._writer._scratch, prefix._reader._scratch:
+    tiers = prefix._tiers
+    for host in engine.host, *tiers.writer._scratch, *tiers.reader._scratch.values():
         host.ledger.reap()
-        assert host.ledger.available == host.ledger.size
+        assert host.ledger.num_idle() == host.ledger.size
 
 
 # Capacity
@@ -126,7 +127,7 @@ def test_what_fits_in_the_bytes_of_40_blocks(s, tmp_path, tier, letter, packed, 
             s.synchronize()
             prefix.flush()
         held = sum(path.stat().st_size for path in block_files(tmp_path))
-        assert 0.97 * budget < (held or prefix._tiers.host._host.nbytes) <= budget
+        assert 0.97 * budget < (held or prefix._tiers.groups[0].host._memory.nbytes) <= budget
 
 
 @pytest.mark.parametrize("policy", ["reuse", "lru"])
@@ -146,11 +147,11 @@ def test_spills_are_brought_within_the_bytes_without_a_flush(s):
     with Engine(s, host=12) as engine:
         for number in range(20):
             engine.serve(prompt("AB"), salt=number, flush=False)
-            engine.prefix._tiers.host.drain()
+            engine.host.drain()
             with engine.open([1]) as request:
                 request.extend([1] * N)
                 request.publish()
-            engine.prefix._tiers.host.drain()
+            engine.host.drain()
             assert engine.host_bytes == 12 * BODY
 
 
@@ -190,7 +191,7 @@ def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
         for number in range(40):
             engine.serve(numbered(number, 1))
             keep_hot(engine, range(1, 13))
-        assert len(engine.prefix._tiers.host.ledger) >= 37
+        assert len(engine.host.ledger) >= 37
         engine.empty_device()
         assert [engine.load(prompt("N"), hot) for hot in range(1, 13)] == [1] * 12
 
@@ -199,7 +200,7 @@ def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
 def test_all_shelves_but_one_are_half_full(s, policy):
     draw = random.Random(0)
     with Engine(s, host=30, policy=policy) as engine:
-        tier = engine.prefix._tiers.host
+        tier = engine.host
         for _ in range(200):
             salt = int(draw.paretovariate(0.4))
             engine.serve(prompt(random.Random(salt).choices("aANN", k=2)), salt)
@@ -207,7 +208,7 @@ def test_all_shelves_but_one_are_half_full(s, policy):
             for slot, shelf in tier._shelved.items():
                 live[id(shelf)] = live.get(id(shelf), 0) + len(tier.pieces(slot)[1])
             assert sum(2 * nbytes < BODY for nbytes in live.values()) <= 1
-            assert tier.ledger.available == 30 - len(live)
+            assert tier.ledger.num_idle() == 30 - len(live)
         assert engine.hits[1] > 20
 
 
@@ -229,7 +230,7 @@ def test_a_spill_is_not_moved_while_the_disk_is_given_it(s, tmp_path, monkeypatc
         assert writing.wait(PATIENCE)
         for name in "GHIJKLM":
             engine.serve(prompt(name), flush=False)
-            engine.prefix._tiers.host.drain()
+            engine.host.drain()
         resume.set()
     assert store(s, tmp_path, prompt("B")) == 1
 
@@ -268,7 +269,7 @@ def test_a_queued_retrieve_keeps_its_spills_while_others_come_and_go(dev, s):
             for names in "CD", "EF", "GH":
                 engine.open(prompt(names), stream=other).publish().seq.close()
                 other.synchronize()
-                engine.prefix._tiers.host._arriving[-1].event.synchronize()
+                engine.host._arriving[-1].event.synchronize()
         assert request.check().seq.num_cached == 2 * N
 
 
@@ -303,7 +304,7 @@ def test_close_gives_back_the_memory_of_spills(dev, s, tmp_path, names, flush):
         engine.serve(prompt(names))
         assert from_host(engine, prompt(names)) == len(names)
         engine.serve(prompt(names), "again", flush)
-        memory = weakref.ref(engine.prefix._tiers.host._host._chunks[0].array)
+        memory = weakref.ref(engine.host._memory._chunks[0].array)
     assert dev._pool.pinned_bytes <= start
     assert memory() is None  # Unpinned memory stays mapped while anything has a view of it.
 
@@ -381,7 +382,7 @@ def test_a_hit_that_runs_out_of_memory_half_way_is_computed_after_what_it_queued
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("batch", [2, 256])
 def test_a_chain_of_both_encodings_is_a_hit_for_either(s, tmp_path, monkeypatch, packed, batch):
-    monkeypatch.setattr(_tiers, "MAX_BATCH_BLOCKS", batch)
+    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", batch)
     names, known = "aBcNeFghIjk", 0
     for end, writes_packed in (3, packed), (4, not packed), (5, packed), (11, not packed):
         assert store(s, tmp_path, prompt(names[:end]), writes_packed) == known

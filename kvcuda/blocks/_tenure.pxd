@@ -1,6 +1,6 @@
 cimport cython
 
-from ..core._stream cimport Stream
+from ..core._stream cimport Event, Stream
 
 
 @cython.final
@@ -11,5 +11,6 @@ cdef class Tenure:
     cdef readonly list claims, operands
     cdef readonly bint ended
 
+    cpdef Event record(self)
     cpdef end(self)
     cdef bint release(self) except -1

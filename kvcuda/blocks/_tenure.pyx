@@ -4,7 +4,7 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from ..core._backend cimport PER_THREAD_STREAM
-from ..core._stream cimport Timeline
+from ..core._stream cimport Event, Timeline
 from ._ledger cimport Claim
 
 cdef list postponed = []  # Tenures that ended when their stream could not record an event.
@@ -45,14 +45,19 @@ cdef class Tenure:
             if self.claims and not self.release():
                 postponed.append(self)
 
-    cdef bint release(self) except -1:
+    cpdef Event record(self):
+        """An event after what its holder has queued, whichever thread asks."""
         stream = self.stream
         if stream.handle == PER_THREAD_STREAM and self.thread != PyThread_get_thread_ident():
-            stream = stream.timeline.default  # It waits for every thread's stream.
+            # The legacy default stream waits for every thread's stream.
+            stream.follow(stream.timeline.default.mark((), ()))
+        return stream.mark((), tuple(self.operands))
+
+    cdef bint release(self) except -1:
         try:
-            if stream.is_capturing():
+            if self.stream.is_capturing():
                 return False
-            event = stream.mark((), tuple(self.operands))
+            event = self.record()
         except RuntimeError:  # Another stream's capture is in the way, or the device has failed.
             return False
         for claim in self.claims:

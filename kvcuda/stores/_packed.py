@@ -11,19 +11,21 @@ does not own a place on a shelf, so nothing moves on a shelf while one of its bl
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..blocks._ledger import Claim, Ledger
 from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
-from ..paged._cache import PagedCache
-from ..slots._ledger import Claim
-from ..stores._disk import Pieces
-from ._host_blocks import HostBlocks
+from ..offload._host_cache import HostCache
+from ..paged._base import BlockCache
+from ._disk import Pieces
+from ._host import HostStore
 
 
 class Shelf:
@@ -54,18 +56,19 @@ class Shelf:
 
 
 class Arrival(NamedTuple):
-    """Blocks that are filled once `event` has completed. `claim` has them and their ancestors."""
+    """Blocks that are filled once `event` has completed. `claim` keeps them until then."""
 
     slots: list[int]
     claim: Claim
     event: Event | None
 
 
-class PackedTier(HostBlocks):
+class PackedStore(HostStore):
     def __init__(
-        self, cache: PagedCache, num_blocks: int, policy: str, recorder: Recorder | None
+        self, cache: BlockCache, memory: HostCache, ledger: Ledger, recorder: Recorder | None
     ) -> None:
-        super().__init__(cache, num_blocks, policy, recorder, packed=True)
+        super().__init__(cache, memory, ledger, True, recorder)
+        self._evicted = ledger.unnamed = []  # Another group that shares the memory may evict too.
         self._arriving: deque[Arrival] = deque()
         self._loose: dict[int, None] = {}  # Filled blocks whose spills await a shelf, in order.
         self._shelved: dict[int, Shelf] = {}
@@ -74,30 +77,33 @@ class PackedTier(HostBlocks):
 
     def take(self, count: int) -> Claim:
         claim = self.ledger.claim()
+        self._forget_evicted()
         # Evicting spills may free a shelf, and so another block.
-        while more := min(count - len(claim), self.ledger.available):
+        while more := min(count - len(claim), self.ledger.num_idle()):
             claim.take(more)
             self._forget(claim.slots(len(claim) - more))
-            self.ledger.reap()
+            self._forget_evicted()
         return claim
 
     def pieces(self, slot: int) -> Pieces:
         pieces = super().pieces(slot)
         return [pieces[0], self._shelved[slot].spills[slot]] if slot in self._shelved else pieces
 
-    def adopt(self, claim: Claim, count: int, keys: list[bytes], start: int) -> None:
+    def adopt(
+        self, claim: Claim, count: int, keys: list[bytes], start: int, tags: array[int]
+    ) -> None:
         self._drop_spills(claim.slots(count))
         slots = claim.slots(0, count)
-        self._arriving.appendleft(Arrival(slots, self._keep(slots, keys, start), None))
-        super().adopt(claim, count, keys, start)
+        self._arriving.appendleft(Arrival(slots, self.ledger.claim(slots), None))
+        super().adopt(claim, count, keys, start, tags)
 
-    def offload(
-        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes] | None, start: int
+    def save(
+        self, blocks: list[int], target: Claim, stream: Stream, after: Sequence[Event]
     ) -> Event:
         slots = target.slots()
-        kept = self._keep(slots, keys, start)
+        kept = self.ledger.claim(slots)
         try:
-            event = super().offload(source, target, stream, keys, start)
+            event = super().save(blocks, target, stream, after)
         except BaseException:
             self._drop_spills(slots)
             kept.release()
@@ -105,16 +111,19 @@ class PackedTier(HostBlocks):
         self._arriving.append(Arrival(slots, kept, event))
         return event
 
-    def retrieve(
-        self, source: Claim, target: Claim, stream: Stream, keys: list[bytes], start: int
+    def load(
+        self, source: Claim, blocks: list[int], stream: Stream, after: Sequence[Event]
     ) -> Event:
         shelved = [slot for slot in source.slots() if slot in self._shelved]
         try:
-            with self._reserving():
+            try:
                 for slot in shelved:
                     body, spill = self.pieces(slot)
-                    self._host._room(slot, len(body) + len(spill))[1][:] = spill
-            return super().retrieve(source, target, stream, keys, start)
+                    self._memory._room(slot, len(body) + len(spill))[1][:] = spill
+            except MemoryError as error:
+                source.release()
+                raise self._no_room(error) from error
+            return super().load(source, blocks, stream, after)
         finally:
             self._drop_spills(shelved)
 
@@ -128,6 +137,9 @@ class PackedTier(HostBlocks):
         for claim in arrived:
             claim.release()
         self._shelve()
+        if self._loose and self._pins:  # The budget comes before running sequences' copies.
+            self.unpin_all()
+            self._shelve()
 
     def close(self) -> None:
         self._filling = None  # Shelves are views, which would keep the bodies' memory.
@@ -135,15 +147,18 @@ class PackedTier(HostBlocks):
         self._shelved.clear()
         super().close()
 
-    def _keep(self, slots: list[int], keys: list[bytes] | None, start: int) -> Claim:
-        claim = self.ledger.claim(slots)
-        if keys and start and keys[start - 1] in self.ledger:
-            claim.anchor(keys[start - 1])
-        return claim
+    def _forget_evicted(self) -> None:
+        """Blocks that are still held, as after a reset, keep their spills until they are taken."""
+        self.ledger.reap()
+        evicted = [slot for slot in self._evicted if not self.ledger.is_in_use(slot)]
+        self._evicted.clear()
+        if evicted:
+            self._forget(evicted)
+            self.ledger.reap()
 
     def _shelve(self) -> None:
         """What finds no shelf, since every block is in use, stays loose until the next call."""
-        self.ledger.reap()
+        self._forget_evicted()
         for slot in list(self._loose):
             if slot not in self._loose:  # It was evicted for a shelf.
                 continue
@@ -214,4 +229,4 @@ class PackedTier(HostBlocks):
 
     def _drop_spills(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._host._drop_spill(slot)
+            self._memory._drop_spill(slot)

@@ -1,0 +1,1 @@
+"""Who holds which block, and which one is evicted: one mechanism for every tier."""

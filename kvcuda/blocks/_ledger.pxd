@@ -1,0 +1,94 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libcpp.vector cimport vector
+
+from ..core._stream cimport Event
+from ._policy cimport Policy
+
+
+cdef class Claim
+
+
+cdef struct Entry:
+    uint64_t tag  # What the policy knows its key by. It is the same in every process.
+    int32_t references  # Claims, and children that are referenced.
+    int32_t holders  # Claims that `reap` has not seen released.
+    int32_t parent, first_child, next_sibling, last_sibling  # -1 for none.
+    char named
+    char frozen  # It has been published, so its holders must copy it to write.
+    char kept  # A hit is expected to need it, so `discard` spares it.
+    char foreign  # Its bytes are still those of another group's blocks.
+
+
+cdef class Allocator:
+    cdef int64_t available(self, int group) noexcept
+    cdef int32_t take(self, int group) except -1
+    cdef void free(self, int group, int32_t slot) noexcept
+    cdef void count_in_use(self, int group, int32_t slot, int change) noexcept
+
+
+@cython.final
+cdef class Ledger:
+    cdef Policy policy
+    cdef vector[Entry] entries
+    cdef vector[int32_t] unused  # Slots with no key and no reference. The last goes first.
+    cdef int64_t num_cached  # Slots with a key and no reference.
+    cdef dict index  # Slots by key.
+    cdef list keys  # By slot.
+    cdef list fillers  # By slot: the Claim that is filling it, or in a fenced ledger its Event.
+    cdef list released  # Claims that `reap` has not seen.
+    cdef vector[int32_t] dropped  # The slots of claims that nobody released.
+    cdef dict waiting  # By stream: released claims, oldest first.
+    cdef list fences  # By slot: None, or a tuple of the events that its next user must wait for.
+    cdef object fence_log  # The slots that each of those events was put on, oldest first.
+    cdef readonly bint fenced
+    cdef readonly int64_t size, num_held, num_cuts
+    cdef public list unnamed  # If it is not None, it collects the slots that lose their keys.
+
+    # Where several groups share one memory and one policy:
+    cdef Allocator allocator
+    cdef int group
+    cdef int32_t policy_offset
+
+    cdef Claim new_claim(self)
+    cpdef int64_t num_idle(self) noexcept
+    cpdef int64_t num_available(self) noexcept
+    cpdef reap(self, bint poll=*)
+    cpdef guard(self, list slots, Event event)
+    cdef int fence(self, int32_t slot, Event event) except -1
+    cdef int clear_fences(self) except -1
+    cdef int drop(self, int32_t slot, Event event) except -1
+    cdef int32_t find(self, key) except -2
+    cdef int discard(self, key) except -1
+    cdef int name(self, int32_t slot, key, uint64_t tag, int32_t parent, filler) except -1
+    cdef void hold(self, int32_t slot, int32_t change) noexcept
+    cdef void refer(self, int32_t slot) noexcept
+    cdef void unrefer(self, int32_t slot) noexcept
+    cdef void free(self, int32_t slot) noexcept
+    cdef int settle(self, Claim claim) except -1
+    cdef int cut_loose(self) except -1
+    cdef int evict(self, int32_t slot) except -1
+    cdef int remove_family(self, int32_t top, bint evicting) except -1
+    cdef int unname(self, int32_t slot) except -1
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Claim:
+    cdef Ledger ledger  # None once it is released.
+    cdef vector[int32_t] held
+    cdef Event until
+    cdef public object arrival
+    cdef readonly list arrivals
+    cdef object __weakref__
+
+    cdef Ledger owner(self)
+    cdef void add(self, int32_t slot) noexcept
+    cdef int await_(self, arrival) except -1
+    cdef bint add_filled(self, int32_t slot, bint early) except -1
+    cdef int32_t take_one(self) except -1
+    cpdef Py_ssize_t match(self, list keys, Py_ssize_t start=*, stop=*, bint early=*) except -1
+    cpdef take(self, int64_t count)
+    cpdef count_hits(self)
+    cpdef refresh(self)
+    cpdef release(self, Event event=*)

@@ -1,0 +1,48 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+from libcpp.set cimport set
+from libcpp.utility cimport pair
+from libcpp.vector cimport vector
+
+from ._ledger cimport Allocator, Ledger
+from ._policy cimport Policy
+
+ctypedef pair[int32_t, int32_t] Rank  # Minus a unit's slots in use, then the unit: fullest first.
+
+
+cdef struct Unit:
+    int32_t owner  # The group that has it, or had it last. -1 before its first use.
+    int32_t num_in_use  # Slots with a reference.
+    int32_t num_free  # Slots with neither a key nor a reference. 0 while no group has it.
+    int32_t ranked_owner, ranked_in_use  # As it stands in the sets. The owner is -1 if in none.
+    bint stale
+
+
+cdef cppclass Share:
+    int32_t first_slot, per_unit
+    int64_t num_in_use, num_busy_units
+    vector[int32_t] free_slots  # A stack for each unit, `per_unit` apart.
+    set[Rank] with_free  # Its units that have a free slot.
+    set[Rank] with_spare  # Its busy units that have a slot which is not in use.
+
+
+@cython.final
+cdef class UnitAllocator(Allocator):
+    cdef readonly tuple ledgers
+    cdef Policy policy
+    cdef vector[Unit] units
+    cdef vector[Share] shares  # By group.
+    cdef vector[int32_t] empty, stale
+    cdef readonly int64_t unit_bytes
+    cdef int64_t num_busy_units
+    cdef int64_t reserved_units  # Idle units that the groups which take next will need.
+
+    cdef int64_t num_idle_units(self) noexcept
+    cdef int64_t units_needed(self, int group, int64_t count) noexcept
+    cdef int64_t units_for(self, int group, int64_t count) noexcept
+    cdef int32_t unit_of(self, int group, int32_t slot) noexcept
+    cdef void mark_stale(self, int32_t index) noexcept
+    cdef void rank_stale(self) noexcept
+    cdef int32_t pop_free(self, int group, int32_t index) noexcept
+    cdef int lend(self, int group) except -1
+    cdef int evict_unit(self, int32_t index) except -1

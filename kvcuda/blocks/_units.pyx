@@ -1,0 +1,185 @@
+"""One memory for several groups of layers, lent to them a unit at a time.
+
+A unit holds blocks of one group. It is *busy* while any of them is in use, and only an idle one can
+pass to another group. Nothing is ever moved. So the allocator fills the fullest units first, which
+lets the others drain. Cached blocks are evicted in the order of one policy over all groups, until
+idle units grow scarce. From then on the cached blocks in busy units give way first.
+"""
+
+cimport cython
+from cython.operator cimport dereference
+
+from ..core._stream cimport Event
+from ._policy cimport new_policy
+
+cdef enum:
+    SCARCE = 4  # Idle units are scarce when under one in this many is.
+    PATIENCE_UNITS = 4  # Evictions worth this many units must free one, or one is cleared by force.
+
+
+@cython.final
+cdef class UnitAllocator(Allocator):
+    """Makes `ledgers`, one for each group of a paged `Units`."""
+
+    def __init__(self, units, policy):
+        cdef Ledger ledger
+        cdef int64_t num_units = units.num_units, offset = 0
+        self.unit_bytes = units.unit_bytes
+        self.policy = new_policy(policy, num_units * max(units.blocks_per_unit))
+        self.units.resize(num_units, Unit(-1, 0, 0, -1, 0, False))
+        self.empty = range(num_units - 1, -1, -1)
+        self.shares.resize(len(units.blocks_per_unit))
+        ledgers = []
+        for group in range(self.shares.size()):
+            share = &self.shares[group]
+            share.first_slot = units.first_block[group]
+            share.per_unit = units.blocks_per_unit[group]
+            share.num_in_use = share.num_busy_units = 0
+            share.free_slots.resize(num_units * share.per_unit)
+            ledger = Ledger(share.first_slot + num_units * share.per_unit)
+            ledger.unused.clear()
+            ledger.size -= share.first_slot
+            ledger.allocator, ledger.group = self, group
+            ledger.policy, ledger.policy_offset = self.policy, offset
+            offset += ledger.entries.size()
+            ledgers.append(ledger)
+        self.policy.uses.resize(offset)
+        self.ledgers = tuple(ledgers)
+
+    cdef int64_t num_idle_units(self) noexcept:
+        return self.units.size() - self.num_busy_units
+
+    cdef int64_t available(self, int group) noexcept:
+        share = &self.shares[group]
+        return (share.num_busy_units + self.num_idle_units()) * share.per_unit - share.num_in_use
+
+    @cython.cdivision(True)
+    cdef int64_t units_for(self, int group, int64_t count) noexcept:
+        return (count + self.shares[group].per_unit - 1) // self.shares[group].per_unit
+
+    cdef int64_t units_needed(self, int group, int64_t count) noexcept:
+        """How many idle units the group needs to take `count` more slots."""
+        share = &self.shares[group]
+        return max(self.units_for(group, share.num_in_use + count) - share.num_busy_units, 0)
+
+    @cython.cdivision(True)
+    cdef int32_t unit_of(self, int group, int32_t slot) noexcept:
+        return (slot - self.shares[group].first_slot) // self.shares[group].per_unit
+
+    cdef void count_in_use(self, int group, int32_t slot, int change) noexcept:
+        index = self.unit_of(group, slot)
+        self.shares[group].num_in_use += change
+        self.units[index].num_in_use += change
+        if self.units[index].num_in_use == (change > 0):
+            self.shares[group].num_busy_units += change
+            self.num_busy_units += change
+        self.mark_stale(index)
+
+    cdef void free(self, int group, int32_t slot) noexcept:
+        index = self.unit_of(group, slot)
+        share, unit = &self.shares[group], &self.units[index]
+        share.free_slots[<int64_t>index * share.per_unit + unit.num_free] = slot
+        unit.num_free += 1
+        if unit.num_free == share.per_unit:
+            unit.num_free = 0
+            self.empty.push_back(index)
+        self.mark_stale(index)
+
+    cdef int32_t take(self, int group) except -1:
+        cdef Ledger ledger
+        cdef int32_t victim, index
+        cdef double evicted_units = 0
+        share = &self.shares[group]
+        if self.available(group) <= 0:
+            raise RuntimeError("a slot was taken from a full pool: a bug in kvcuda")
+        while True:
+            self.rank_stale()
+            idle = self.num_idle_units()
+            scarce = idle <= self.reserved_units or idle * SCARCE < <int64_t>self.units.size()
+            must_pack = scarce and not share.with_spare.empty()
+            if not share.with_free.empty():
+                index = dereference(share.with_free.begin()).second
+                if self.units[index].num_in_use or not must_pack:
+                    return self.pop_free(group, index)
+            if must_pack:
+                self.evict_unit(dereference(share.with_spare.begin()).second)
+            elif not self.empty.empty():
+                self.lend(group)
+            else:
+                victim = self.policy.choose()
+                for ledger in reversed(self.ledgers):
+                    if victim >= ledger.policy_offset:
+                        break
+                victim -= ledger.policy_offset
+                ledger.evict(victim)
+                evicted_units += 1.0 / self.shares[ledger.group].per_unit
+                index = self.unit_of(ledger.group, victim)
+                if evicted_units > PATIENCE_UNITS and not self.units[index].num_in_use:
+                    self.evict_unit(index)
+
+    cdef int32_t pop_free(self, int group, int32_t index) noexcept:
+        share = &self.shares[group]
+        self.units[index].num_free -= 1
+        self.mark_stale(index)
+        return share.free_slots[<int64_t>index * share.per_unit + self.units[index].num_free]
+
+    cdef int evict_unit(self, int32_t index) except -1:
+        """Evict a unit's blocks that are not in use, and the blocks that descend from them."""
+        cdef Ledger ledger = self.ledgers[self.units[index].owner]
+        share = &self.shares[ledger.group]
+        cdef int32_t slot, first = share.first_slot + index * share.per_unit
+        for slot in range(first, first + share.per_unit):
+            if ledger.entries[slot].named and not ledger.entries[slot].references:
+                ledger.remove_family(slot, True)
+        return 0
+
+    cdef int lend(self, int group) except -1:
+        """Give the group an empty unit. Its slots inherit the fences of those that were there."""
+        cdef int32_t slot, index = self.empty.back()
+        cdef Ledger ledger = self.ledgers[group], last
+        share, unit = &self.shares[group], &self.units[index]
+        cdef int32_t first = share.first_slot + index * share.per_unit, count = share.per_unit
+        self.empty.pop_back()
+        for slot in range(count):  # So that they are taken in the order of memory.
+            share.free_slots[<int64_t>index * count + slot] = first + count - 1 - slot
+        cdef int previous = unit.owner
+        unit.owner, unit.num_free = group, count
+        self.mark_stale(index)
+        if previous in (-1, group):
+            return 0
+
+        for slot in range(first, first + count):
+            ledger.entries[slot].foreign = True
+        last, share = self.ledgers[previous], &self.shares[previous]
+        cdef dict inherited = {}
+        for slot in range(share.per_unit):
+            for event in last.fences[share.first_slot + index * share.per_unit + slot] or ():
+                if not (<Event>event).retired:
+                    inherited[event] = None
+        for event in inherited:
+            for slot in range(first, first + count):
+                ledger.fence(slot, event)
+        return 0
+
+    cdef void mark_stale(self, int32_t index) noexcept:
+        """Ranking waits for the next `take`, since a sequence's end changes a unit many times."""
+        if not self.units[index].stale:
+            self.units[index].stale = True
+            self.stale.push_back(index)
+
+    cdef void rank_stale(self) noexcept:
+        for index in self.stale:
+            unit = &self.units[index]
+            if unit.ranked_owner >= 0:
+                share = &self.shares[unit.ranked_owner]
+                share.with_free.erase(Rank(-unit.ranked_in_use, index))
+                share.with_spare.erase(Rank(-unit.ranked_in_use, index))
+            unit.ranked_owner, unit.ranked_in_use, unit.stale = -1, unit.num_in_use, False
+            share = &self.shares[unit.owner]
+            if unit.num_free:
+                share.with_free.insert(Rank(-unit.num_in_use, index))
+                unit.ranked_owner = unit.owner
+            if 0 < unit.num_in_use < share.per_unit:
+                share.with_spare.insert(Rank(-unit.num_in_use, index))
+                unit.ranked_owner = unit.owner
+        self.stale.clear()

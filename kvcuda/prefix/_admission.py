@@ -1,0 +1,239 @@
+"""A sequence between `open` and the `poll` that returns it: finding its hit, and loading it.
+
+Each round, every rank reports what it sees, and all decide on the element-wise minimum. Nothing
+else may change the device's tier, so that it stays the same on every rank. Loaded blocks join that
+tier once they have arrived on all ranks, and the hit is simply the longest that it then has.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from array import array
+from bisect import bisect_left
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from ..blocks._ledger import Claim
+from ..core._stream import Event
+from ._batch_sequence import BatchSequence
+from ._hits import Hits, OnDisk
+from ._load import Load
+from ._tiers import Tiers
+from ._write_through import WriteThrough
+
+log = logging.getLogger("kvcuda.prefix")
+
+
+class Report(NamedTuple):
+    """One rank's view of one sequence. Depths and positions count blocks."""
+
+    in_time: int  # 0 once its timeout has passed.
+    searched: int  # 1 once the disk has nothing more to add.
+    longest: int  # The deepest hit that this rank could load.
+    minus_longest: int  # Its minimum tells whether every rank named the same one.
+    chain_depth: int
+    arrived: int  # Of a load: all blocks before this position have arrived,
+    reachable: int  # and those before this one still may.
+
+
+class Part(NamedTuple):
+    """One group's share of a load."""
+
+    positions: list[int]
+    blocks: Claim
+    load: Load
+
+    def position(self, index: int, end: int) -> int:
+        return self.positions[index] if index < len(self.positions) else end
+
+
+class Admission:
+    """Every call needs the lock. Loads start after `after`."""
+
+    def __init__(self, tiers: Tiers, seq: BatchSequence, deadline: float, after: Event) -> None:
+        self.seq, self._tiers, self._deadline, self._after = seq, tiers, deadline, after
+        chain = seq._chain
+        self._hits = Hits(tiers.groups, chain.keys, chain.deepest_hit)
+        self._cap = self._ceiling = self._hits.limit  # For good, and for this poll's rounds.
+        self._junction = self._from_host = self._from_disk = 0
+        self._target = 0  # The depth that is being loaded.
+        self._found: list[Claim] = []  # What the device already has for that.
+        self.parts: list[Part] = []
+        self._search: Future[OnDisk] | None = None
+        self.is_decided = False
+        self._match_device()
+        if tiers.disk and tiers.reader and self._hits.longest(True, self._depth) < self._cap:
+            search = partial(self._hits.search_disk, tiers.disk, self._hits.chain_depth(True))
+            self._search = tiers.reader.start_search(search)
+
+    @property
+    def _depth(self) -> int:
+        return self.seq._num_found
+
+    @property
+    def tag(self) -> int:
+        """Of its prompt, so that ranks can tell whether they speak of the same one."""
+        chain = self.seq._chain
+        return (chain.tags[-1] if chain.tags else chain.root_tag) >> 32
+
+    def begin_poll(self) -> None:
+        """Decide what needs no agreement."""
+        self._ceiling = self._cap
+        if self.seq._tenure.ended or self.seq._generation != self._tiers.generation:
+            self._stop_loading()
+            self.is_decided = True
+        elif not self.parts:
+            self._match_device()
+            self.is_decided = self._depth >= self._cap or not self._tiers.has_slower_tiers
+
+    def report(self) -> Report:
+        in_time = time.monotonic() < self._deadline
+        if self.parts:
+            arrived = min(p.position(p.load.count_arrived(), self._target) for p in self.parts)
+            reachable = min(p.position(p.load.end, self._target) for p in self.parts)
+            return Report(in_time, 0, 0, 0, 0, arrived, reachable)
+        if self._search and self._search.done():
+            if error := self._search.exception():
+                log.warning("a search of the disk failed, so it is a miss: %s", repr(error))
+            else:
+                self._hits.on_disk = self._search.result()
+            self._search = None
+        longest = self._hits.longest(True, self._depth, self._ceiling)
+        return Report(
+            in_time, not self._search, longest, -longest, self._hits.chain_depth(True), 0, 0
+        )
+
+    def decide(self, agreed: Report, loading: set[bytes]) -> bool:
+        """Act on all ranks' reports, and return whether it needs another round in this poll.
+
+        `loading` has the first key of each load under way. Another of the same waits for that one.
+        """
+        if self.seq._tenure.ended:  # Another thread has closed it since `begin_poll`.
+            return False
+        if self.parts:
+            if agreed.in_time and agreed.arrived < agreed.reachable:
+                return False
+            loading -= self.first_keys()
+            self._end_load(agreed)
+            self.is_decided = not agreed.in_time or self._depth >= self._cap
+            return not self.is_decided
+        self._junction = max(self._junction, agreed.chain_depth)
+        if not agreed.in_time or agreed.longest <= self._depth:
+            self.is_decided = bool(agreed.searched or not agreed.in_time)
+            return False
+        if agreed.longest != -agreed.minus_longest:  # The others may lack its window or its state.
+            self._ceiling = agreed.longest
+            return True
+        return self._start_load(agreed.longest, loading)
+
+    def first_keys(self) -> set[bytes]:
+        return {self.seq._chain.keys[part.positions[0]] for part in self.parts}
+
+    def begin_running(self) -> None:
+        """Make the sequence ready, and tell every tier of its hit."""
+        seq, tiers, chain = self.seq, self._tiers, self.seq._chain
+        self._stop_loading()
+        if seq._generation != tiers.generation:  # Its hit is from the old weights.
+            seq._hold_hit(0)
+            self._from_host = self._from_disk = 0
+        depth = self._depth
+        after = [event for blocks in seq._groups for event in blocks.claim.arrivals]
+        seq._begin(self._junction, self._hits.limit)
+        tiers.count_tokens(chain, depth, self._from_host, self._from_disk)
+        for blocks in seq._groups if depth else ():
+            group, copies = blocks.group, WriteThrough(blocks.group, tiers.writer)
+            if not group.is_chain:
+                copies.add_checkpoint(chain, depth, True)
+            else:
+                copies.add_hit(blocks, chain, depth, self._from_disk > 0)
+            copies.send(tiers.idle_stream, after)
+
+    def _match_device(self) -> None:
+        if (depth := self._hits.longest(False, self._depth)) > self._depth:
+            self.seq._hold_hit(depth)
+        self._junction = max(self._junction, self._hits.chain_depth(False))
+
+    def _find_on_device(self, depth: int) -> tuple[list[Claim], list[list[int]]]:
+        """By group: a claim on what the device has for a hit, and the positions that it lacks."""
+        keys, found, missing = self.seq._chain.keys, [], []
+        for group in self._tiers.groups:
+            claim, lacking, at = group.ledger.claim(), list[int](), group.first_needed(depth)
+            while (miss := claim.match(keys, at, depth, early=True)) < depth:
+                at = depth if group.is_chain else miss + 1
+                lacking += range(miss, at)
+            found.append(claim)
+            missing.append(lacking)
+        return found, missing
+
+    def _lacks_room(self, depth: int) -> bool:
+        found, missing = self._find_on_device(depth)
+        fits = self._tiers.room.fits(list(map(len, missing)))
+        self._release(found)
+        return not fits
+
+    def _start_load(self, depth: int, loading: set[bytes]) -> bool:
+        tiers, keys, tenure = self._tiers, self.seq._chain.keys, self.seq._tenure
+        found, missing = self._find_on_device(depth)
+        counts = list(map(len, missing))
+        if not any(counts) or any(lacking and keys[lacking[0]] in loading for lacking in missing):
+            self._release(found)  # The next poll finds those on the device.
+            return False
+        if not tiers.room.fits(counts):
+            self._release(found)
+            too_deep = bisect_left(range(depth), True, self._depth + 1, key=self._lacks_room)
+            self._cap = self._ceiling = too_deep - 1
+            self.is_decided = self._depth >= self._cap
+            return not self.is_decided
+        self._target, self._found = depth, found
+        tenure.claims.extend(found)
+        for group, positions in zip(tiers.groups, missing, strict=True):
+            tiers.room.start_taking(group.index, counts)
+            if positions:
+                tenure.claims.append(blocks := group.ledger.claim())
+                blocks.take(len(positions))
+                wanted, after = [keys[at] for at in positions], [self._after, *blocks.arrivals]
+                load = Load(tiers, group, wanted, blocks.slots(), after, tenure)
+                self.parts.append(Part(positions, blocks, load))
+        loading |= self.first_keys()
+        return False
+
+    def _end_load(self, agreed: Report) -> None:
+        """Name the blocks that have arrived on every rank, and hold the hit that they give."""
+        chain, arrived, before = self.seq._chain, agreed.arrived, self._depth
+        from_disk = 0
+        for part in self.parts:
+            count = bisect_left(part.positions, arrived)
+            from_disk = max(from_disk, bisect_left(part.load.on_disk, count))
+            if part.load.group.is_chain:
+                _name(part.blocks.split(0, count), chain.keys, part.positions[0], chain.tags)
+            else:
+                for at in part.positions[:count]:
+                    _name(part.blocks.split(0, 1), [chain.keys[at]], 0, chain.tags[at : at + 1])
+        if agreed.reachable < self._target:
+            self._cap = self._ceiling = agreed.reachable
+        self._stop_loading()
+        self._match_device()
+        from_disk = min(from_disk, self._depth - before)
+        self._from_disk += from_disk
+        self._from_host += self._depth - before - from_disk
+
+    def _stop_loading(self) -> None:
+        for part in self.parts:
+            part.load.cancel()
+        self._release([*self._found, *(part.blocks for part in self.parts)])
+        self.parts, self._found = [], []
+        if self._search and self.is_decided:
+            self._search.cancel()
+
+    def _release(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            claim.release()
+        for group in self._tiers.groups:
+            group.ledger.reap(False)
+
+
+def _name(claim: Claim, keys: list[bytes], start: int, tags: array[int]) -> None:
+    claim.name(keys, start, tags)
+    claim.release()

@@ -1,0 +1,175 @@
+"""A scheduler's running sequences. `_batch_ops` has the step, and this module the admission."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..offload._transfer import POLL_SECONDS
+from ._admission import Admission, Report
+from ._batch_ops import BatchOps
+from ._cache import PrefixCache, read_seconds
+from ._keys import ExtrasAt
+from ._load import Load
+from ._sequence import Sequence
+
+if TYPE_CHECKING:
+    from ..core._integers import Integers
+    from ..core._stream import StreamLike
+
+Agree = Callable[[NDArray[np.int64]], NDArray[np.int64]]
+
+# Each poll tops the copies from the host up to this much. More could fill a stream's queue, which
+# would block the caller. They go in pieces, since a timeout keeps only those that have ended.
+MAX_QUEUED_BYTES, MAX_QUEUED_BLOCKS = 2 << 30, 1 << 16
+PIECE_BYTES = 512 << 20
+
+
+class Batch(BatchOps):
+    """Up to `max_rows` sequences of up to `max_blocks` blocks each, whose steps run on `stream`.
+
+    `max_tokens` bounds the new tokens of a step. `agree(values)` returns the element-wise minimum
+    of an int64 array over all ranks; with it, ranks that make the same calls get the same answers.
+    """
+
+    def __init__(
+        self,
+        prefix: PrefixCache,
+        max_rows: int,
+        max_blocks: int,
+        *,
+        stream: StreamLike = None,
+        max_tokens: int | None = None,
+        agree: Agree | None = None,
+    ) -> None:
+        if not isinstance(prefix, PrefixCache):
+            raise TypeError(f"prefix must be a PrefixCache, not {type(prefix)}")
+        if not (agree is None or callable(agree)):
+            raise TypeError(f"agree must be a function of an int64 array, not {type(agree)}")
+        self._prefix, self._tiers, self._agree = prefix, prefix._tiers, agree
+        self._waiting: list[Admission] = []
+        queue = self._tiers.device.borrow_stream(stream)
+        queue._refuse_capture("making a Batch")
+        self._bind(self._tiers, queue, max_rows, max_blocks, max_tokens)
+        with self._tiers.lock:
+            self._tiers.require_open()
+            self._tiers.serve_batches(queue)
+        # No claim covers what was queued before, such as a runtime's warm-up.
+        self._made = queue.record()
+
+    def __repr__(self) -> str:
+        return f"Batch({self._prefix}, max_rows={self.max_rows}, max_blocks={self.max_blocks})"
+
+    def open(
+        self,
+        tokens: Integers,
+        salt: object = None,
+        *,
+        extras: object = None,
+        extras_at: ExtrasAt = None,
+        timeout: float | None = None,
+    ) -> Sequence:
+        """A sequence for a prompt, which `poll` returns once its hit is in place. It never waits.
+
+        What has not arrived from the host or the disk `timeout` seconds from now is a miss. The
+        other arguments are those of `PrefixCache.open`.
+        """
+        tiers = self._tiers
+        self._require_stream("open()")
+        deadline = time.monotonic() + (
+            math.inf if timeout is None else read_seconds(timeout, "timeout")
+        )
+        generation = tiers.generation
+        chain = self._prefix._read_prompt(tokens, salt, extras, extras_at)
+        if chain.num_tokens > (most := self.max_blocks * tiers.block_size):
+            raise ValueError(
+                f"tokens has {chain.num_tokens} entries, but max_blocks={self.max_blocks} blocks "
+                f"hold {most}"
+            )
+        with tiers.lock:
+            self._catch_up()
+            seq = self._new_sequence(chain, generation)
+            self._waiting.append(Admission(tiers, seq, deadline, self._made))
+        return seq
+
+    def poll(self, wait: bool = False) -> list[Sequence]:
+        """The opened sequences that have become ready, in the order opened. `wait` waits for all.
+
+        It also starts and advances the loads from the host and the disk, so call it every step.
+        """
+        self._require_stream("poll()")
+        waiting = self._waiting.copy()
+        if not (waiting or self._tiers.ends):
+            return []
+        while not self._advance(waiting) and wait:
+            time.sleep(POLL_SECONDS)
+        decided = [each for each in waiting if each.is_decided]
+        ready = [each for each in decided if not each.seq._tenure.ended]
+        with self._tiers.lock:
+            self._tiers.require_open()
+            for each in ready:
+                each.begin_running()
+            self._waiting = [each for each in self._waiting if not each.is_decided]
+        return [each.seq for each in ready]
+
+    def _advance(self, waiting: list[Admission]) -> bool:
+        """Returns whether all are decided. Every rank goes through the same rounds."""
+        tiers = self._tiers
+        with tiers.lock:
+            tiers.require_open()
+            self._catch_up()
+            for each in waiting:
+                if not each.is_decided:
+                    each.begin_poll()
+            asking = [each for each in waiting if not each.is_decided]
+            loading = {key for each in asking for key in each.first_keys()}
+        while asking:
+            with tiers.lock:
+                reports = [each.report() for each in asking]
+            reports = self._agree_on(reports, sum(each.tag for each in asking))
+            with tiers.lock:
+                tiers.require_open()
+                self._catch_up()
+                pairs = zip(asking, reports, strict=True)
+                asking = [each for each, report in pairs if each.decide(report, loading)]
+        self._feed_loads(waiting)
+        return all(each.is_decided for each in waiting)
+
+    def _agree_on(self, reports: list[Report], checksum: int) -> list[Report]:
+        if self._agree is None:
+            return reports
+        ours = np.array([checksum, -checksum, *(n for row in reports for n in row)], np.int64)
+        agreed = np.asarray(self._agree(ours.copy()))
+        if agreed.shape != ours.shape or agreed.dtype.kind != "i" or (agreed > ours).any():
+            raise ValueError(
+                "agree must return the element-wise minimum over all ranks, as an int64 array of "
+                f"shape {ours.shape}, but it returned {agreed!r:.100}"
+            )
+        if (agreed[:2] != ours[:2]).any():
+            raise RuntimeError("the ranks are waiting for different prompts: their calls differed")
+        return list(map(Report._make, agreed[2:].reshape(len(reports), -1).tolist()))
+
+    def _feed_loads(self, waiting: list[Admission]) -> None:
+        """Start the reads from the disk, and top up the copies from the host, oldest first."""
+        loads = [part.load for each in waiting for part in each.parts]
+        room = MAX_QUEUED_BYTES
+        for load in loads:
+            load.start_reading()
+            room -= sum(copy.num_blocks for copy in load.copies) * _cost(load)
+        with self._tiers.lock:
+            for load in loads:
+                while room > 0:
+                    piece = max(min(room, PIECE_BYTES) // _cost(load), 1)
+                    if not (count := load.queue_from_host(piece)):
+                        break
+                    room -= count * _cost(load)
+
+
+def _cost(load: Load) -> int:
+    """A block's share of what may be queued."""
+    return max(load.group.cache.spec.block_bytes, MAX_QUEUED_BYTES // MAX_QUEUED_BLOCKS)

@@ -1,0 +1,307 @@
+"""A Batch's calls that run every step: checking their arguments, and ordering their parts."""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
+from libcpp.vector cimport vector
+
+from ..blocks._ledger cimport Ledger
+from ..blocks._tenure cimport Tenure
+from ..core._backend cimport PER_THREAD_STREAM
+from ..core._integers cimport read_int, read_ints
+from ..core._stream cimport Event, Stream
+from ..paged._step cimport Step
+from ..paged._table cimport MAX_COUNT, BlockTable, default_max_tokens
+from ._batch_sequence cimport BatchSequence
+from ._chain cimport Chain
+from ._groups cimport Group, GroupBlocks
+from ._plan cimport Plan
+from ._room cimport Room
+from ._sequence cimport Sequence
+from ._update cimport Update
+
+from ..blocks._tenure import end_postponed
+
+
+cdef class BatchOps:
+    """The base of Batch."""
+
+    cdef object tiers, lock
+    cdef tuple groups, tables
+    cdef Room room
+    cdef readonly Stream stream
+    cdef readonly int64_t max_rows, max_blocks, max_tokens
+    cdef int64_t block_size
+    cdef list free_rows
+    cdef uint64_t num_calls
+    cdef unsigned long thread
+
+    def _bind(self, tiers, Stream stream not None, max_rows, max_blocks, max_tokens):
+        cdef Group group
+        cdef BlockTable table
+        self.groups, self.room, self.block_size = tiers.groups, tiers.room, tiers.block_size
+        self.stream, self.thread = stream, PyThread_get_thread_ident()
+        self.max_rows = read_int(max_rows, "max_rows", 1, MAX_COUNT)
+        most = MAX_COUNT // max(self.max_rows, self.block_size)
+        self.max_blocks = read_int(max_blocks, "max_blocks", 1, most)
+        if max_tokens is None:
+            max_tokens = default_max_tokens(self.max_rows * self.max_blocks * self.block_size)
+        tables = []
+        for group in self.groups:
+            # A state's table has one block a row, which stands for all its positions.
+            width, size = self.max_blocks, self.block_size
+            if group.is_state:
+                width, size = 1, MAX_COUNT
+            table = BlockTable(
+                max_rows, width, size, device=stream.device, pad=group.pad, max_tokens=max_tokens
+            )
+            table.buffers.has_states = group.is_state
+            tables.append(table)
+        self.tables, self.max_tokens = tuple(tables), table.max_tokens
+        self.free_rows = list(reversed(range(self.max_rows)))
+        self.tiers, self.lock = tiers, tiers.lock
+
+    def extend(self, seqs, tokens, counts=None):
+        """Add tokens that are final, never drafts: one a sequence, or `counts[i]` to `seqs[i]`."""
+        cdef vector[int32_t] flat, sizes
+        cdef int64_t i, total = 0
+        read_ints(tokens, "tokens", 0, INT32_MAX, flat)
+        if counts is not None:
+            read_ints(counts, "counts", 0, MAX_COUNT, sizes)
+        listed = self.read_sequences(seqs)
+        if counts is None:
+            sizes.assign(len(listed), 1)
+        elif sizes.size() != <size_t>len(listed):
+            raise ValueError(f"counts has {sizes.size()} entries, but seqs has {len(listed)}")
+        for size in sizes:
+            total += size
+        if total != <int64_t>flat.size():
+            expected = f"seqs has {total}" if counts is None else f"counts add up to {total}"
+            raise ValueError(f"tokens has {flat.size()} entries, but {expected}")
+        cdef const int32_t* next_tokens = flat.data()
+        for i in range(len(listed)):
+            (<BatchSequence>listed[i])._chain.append(next_tokens, sizes[i])
+            next_tokens += sizes[i]
+
+    def fit(self, seqs, starts, counts):
+        """How many of the leading sequences `commit` could take now. It changes nothing."""
+        plan = self.read_step(starts, counts)
+        with self.lock:
+            self.check_step(plan, seqs)
+            self.reap()
+            plan.make(self.room, self.block_size, self.max_tokens, False)
+        return plan.num_fitting
+
+    def commit(self, seqs, starts, counts, *, pad_rows=None, pad_tokens=None):
+        """Queue the step in which `seqs[i]` gets `counts[i]` tokens from position `starts[i]`.
+
+        A start says that all KV before it is queued and final, so the blocks there are published.
+        With too few blocks, it raises CacheFullError and changes nothing.
+        """
+        cdef BlockTable table
+        plan = self.read_step(starts, counts)
+        self._require_stream("commit()")
+        with self.lock:
+            self.check_step(plan, seqs)
+            steps = [table.new_step(len(plan.seqs), pad_rows, pad_tokens) for table in self.tables]
+            (<BlockTable>self.tables[0]).check_tokens(steps[0], plan.num_tokens)
+            self._catch_up()
+            plan.make(self.room, self.block_size, self.max_tokens, True)
+            self.carry_out(plan, steps)
+        cdef Step step = steps[0]
+        step.other_groups = tuple(steps[1:]) if len(steps) > 1 else None
+        return step
+
+    @cython.final
+    cdef int carry_out(self, Plan plan, list steps) except -1:
+        cdef BatchSequence seq
+        cdef Event event = None
+        cdef int64_t i, generation = self.tiers.generation
+        update = Update(self.groups, self.tiers.writer, self.stream)
+        for i in range(len(plan.seqs)):
+            seq = <BatchSequence>plan.seqs[i]
+            update.start_at(seq, plan.batch[1][i], generation)
+            seq.end = seq.start + plan.batch[2][i]
+        try:
+            update.publish_windows()
+            update.give_up(plan)
+            update.take(plan)
+            for seq in update.publishers:
+                update.save_states(seq)
+            update.copy()
+            update.share_blocks()
+            for seq in plan.seqs:
+                if seq.is_stale:
+                    self.refresh_rows(seq)
+            for i in range(len(steps)):
+                event = (<BlockTable>self.tables[i]).launch(plan.batch, steps[i], self.stream)
+        except BaseException:  # Only the device can have failed. What they hold is in doubt.
+            for seq in plan.seqs:
+                seq._generation = -1
+            raise
+        return update.finish(event)
+
+    @cython.final
+    cdef int refresh_rows(self, BatchSequence seq) except -1:
+        cdef GroupBlocks blocks
+        for blocks in seq._groups:
+            table = <BlockTable>self.tables[blocks.group.index]
+            table.set_row(seq.row, blocks.first, blocks.claim.held, blocks.unchanged)
+            blocks.unchanged = blocks.first + blocks.claim.held.size()
+        seq.is_stale = False
+        return 0
+
+    def _publish(self, BatchSequence seq, num_tokens):
+        start = read_int(num_tokens, "num_tokens", 0, MAX_COUNT)
+        check_start(seq, start, "num_tokens")
+        self._require_stream("publish()")
+        with self.lock:
+            self._catch_up()
+            update = Update(self.groups, self.tiers.writer, self.stream)
+            update.at_checkpoint = True
+            update.start_at(seq, start, self.tiers.generation)
+            if update.publishers:
+                update.publish_windows()
+                update.save_states(seq)
+                update.copy()
+                update.share_blocks()
+                update.finish(self.stream.mark((), ()))
+
+    def _fork(self, BatchSequence parent):
+        cdef GroupBlocks theirs, ours
+        cdef vector[int64_t] needed, held
+        self._require_stream("fork()")
+        with self.lock:
+            self._catch_up()
+            for theirs in parent._groups:
+                needed.push_back(theirs.group.is_state & parent.has_state)
+                held.push_back(theirs.claim.held.size())
+            if not self.room.fits(needed):
+                raise self.room.refusal(needed, held)
+            seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent._generation)
+            update = Update(self.groups, None, self.stream)
+            for theirs, ours in zip(parent._groups, seq._groups):
+                group = theirs.group.index
+                ours.first, ours.num_discarded = theirs.first, theirs.num_discarded
+                if needed[group]:
+                    self.room.start_taking(group, needed)
+                    update.take_one(update.groups[group], ours.claim, theirs.claim.held[0])
+                else:
+                    for block in theirs.claim.held:
+                        ours.claim.add(block)
+            update.copy()
+        seq._num_found, seq.num_published = parent._num_found, parent.num_published
+        seq.start, seq.end, seq.checkpoints = parent.start, parent.end, parent.checkpoints
+        seq.has_state, seq.is_ready = parent.has_state, True
+        return seq
+
+    def _new_sequence(self, Chain chain, int64_t generation):
+        """One with a row and no blocks. Needs the lock."""
+        cdef Group group
+        if not self.free_rows:
+            raise ValueError(f"all max_rows={self.max_rows} rows are taken; close a sequence first")
+        cdef BatchSequence seq = BatchSequence.__new__(BatchSequence)
+        tenure = Tenure(self.stream.timeline, self.stream, "open()")
+        claims = [group.ledger.new_claim() for group in self.groups]
+        seq.setup(self.tiers, tenure, chain, generation, claims)
+        seq.batch, seq.is_stale = self, True
+        seq.row, seq.free_rows = self.free_rows.pop(), self.free_rows
+        return seq
+
+    cpdef _require_stream(self, str what):
+        """Raise unless this thread can queue work behind the batch's steps now."""
+        self.require_open()
+        self.stream._refuse_capture(what)
+        if self.stream.handle == PER_THREAD_STREAM and self.thread != PyThread_get_thread_ident():
+            raise RuntimeError(
+                f"{what} was called on another thread than the one that made the Batch, so its "
+                "per-thread default stream is not the one that has the steps"
+            )
+
+    cpdef _catch_up(self):
+        """Take in what was closed since the last call. Needs the lock."""
+        self.reap()
+        if self.tiers.ends:
+            self.tiers.keep_ends()
+
+    @cython.final
+    cdef int reap(self) except -1:
+        end_postponed()
+        for ledger in self.room.ledgers:
+            (<Ledger>ledger).reap(False)
+        return 0
+
+    @cython.final
+    cdef int require_open(self) except -1:
+        if self.tiers is None:
+            raise RuntimeError("this batch was never initialised")
+        if self.tiers.closed:
+            self.tiers.require_open()
+        return 0
+
+    @cython.final
+    cdef Plan read_step(self, starts, counts):
+        self.require_open()
+        cdef Plan plan = Plan.__new__(Plan)
+        read_ints(starts, "starts", 0, MAX_COUNT, plan.batch[1])
+        read_ints(counts, "counts", 0, MAX_COUNT, plan.batch[2])
+        return plan
+
+    @cython.final
+    cdef int check_step(self, Plan plan, seqs) except -1:
+        cdef BatchSequence seq
+        cdef int64_t i, start, end, most = self.max_blocks * self.block_size
+        plan.seqs = self.read_sequences(seqs)
+        if not <size_t>len(plan.seqs) == plan.batch[1].size() == plan.batch[2].size():
+            raise ValueError(
+                f"seqs, starts and counts must be equally long, not {len(plan.seqs)}, "
+                f"{plan.batch[1].size()} and {plan.batch[2].size()}"
+            )
+        plan.batch[0].resize(len(plan.seqs))
+        for i in range(len(plan.seqs)):
+            seq, start = <BatchSequence>plan.seqs[i], plan.batch[1][i]
+            end = start + plan.batch[2][i]
+            if not seq.start <= start <= seq.end:
+                check_start(seq, start, f"starts[{i}]")
+            if end > most:
+                raise ValueError(
+                    f"seqs[{i}] would reach {end} tokens, but max_blocks={self.max_blocks} "
+                    f"blocks hold {most}"
+                )
+            plan.batch[0][i] = seq.row
+            plan.num_tokens += end - start
+        return 0
+
+    @cython.final
+    cdef list read_sequences(self, seqs):
+        """A list of its own, since another thread may change the caller's."""
+        cdef BatchSequence seq
+        cdef Py_ssize_t i
+        self.require_open()
+        if not isinstance(seqs, (list, tuple)):
+            raise TypeError(f"seqs must be a list of sequences, not {type(seqs)}")
+        listed = list(seqs)
+        self.num_calls += 1
+        for i in range(len(listed)):
+            if type(listed[i]) is not BatchSequence or (<BatchSequence>listed[i]).batch is not self:
+                if not isinstance(listed[i], Sequence):
+                    raise TypeError(f"seqs[{i}] must be a Sequence, not {type(listed[i])}")
+                raise ValueError(f"seqs[{i}] is not of this batch, but of another or of none")
+            seq = <BatchSequence>listed[i]
+            if seq.row < 0:
+                raise ValueError(f"seqs[{i}] is closed")
+            if not seq.is_ready:
+                raise ValueError(f"seqs[{i}] is not ready: poll() has not returned it yet")
+            if seq.last_call == self.num_calls:
+                raise ValueError(f"seqs[{i}] is listed twice")
+            seq.last_call = self.num_calls
+        return listed
+
+
+cdef int check_start(BatchSequence seq, int64_t start, str name) except -1:
+    if not seq.start <= start <= seq.end:
+        raise ValueError(
+            f"{name} is {start}, but must be from {seq.start} to {seq.end}: a first start is "
+            "num_cached, and a later one lies between the last start and the last end"
+        )
+    return 0

@@ -1,0 +1,94 @@
+"""The sequences of a Batch."""
+
+cimport cython
+
+from ._groups cimport GroupBlocks
+
+from ._chain import Addition
+
+
+@cython.final
+cdef class BatchSequence(Sequence):
+    """A Sequence with a row of a Batch, whose `commit` gives it blocks."""
+
+    def __del__(self):
+        self.leave_row()
+
+    @property
+    def stops(self):
+        """The positions at which a chunk should end, so that recurrent states are saved."""
+        if not any([(<GroupBlocks>blocks).group.is_state for blocks in self._groups]):
+            return []
+        depths = {self.checkpoints[0], self.checkpoints[1]}
+        return sorted([n * self._chain.block_size for n in depths if n > self._num_found])
+
+    def extend(self, tokens, *, extras_at=None):
+        """Like `batch.extend`, with `extras_at`. No block changes, so it returns their number."""
+        self.require_ready()
+        self._chain.add(Addition(tokens, extras_at))
+        cdef GroupBlocks blocks = self._groups[0]
+        return blocks.first + blocks.claim.held.size()
+
+    def truncate(self, num_tokens):
+        raise ValueError(
+            "the tokens of a Batch's sequence are final; to reject drafts, commit a smaller start"
+        )
+
+    def publish(self, num_tokens):
+        """Count `num_tokens` as a start, without a step. Queue all work on the last step first."""
+        self.require_ready()
+        self.batch._publish(self, num_tokens)
+
+    def fork(self):
+        """Another sequence that goes on from here, in a row of its own. It is ready at once."""
+        self.require_ready()
+        return self.batch._fork(self)
+
+    def close(self):
+        """Give the row and the blocks up. It publishes nothing, and may be called again."""
+        if self.row >= 0:
+            if self.num_published > self._num_found and self._generation == self.tiers.generation:
+                self.tiers.note_end(self._chain, self.num_published)
+            self.leave_row()
+            Sequence.close(self)
+
+    def _hold_hit(self, int64_t depth):
+        """Hold what a hit of `depth` needs, all of which the device has. Needs the lock."""
+        cdef GroupBlocks blocks
+        cdef int64_t first
+        for blocks in self._groups:
+            claim, first = blocks.claim, blocks.group.first_needed(depth)
+            if blocks.group.is_chain and depth >= self._num_found:
+                claim.match(self._chain.keys, self._num_found, depth, True)
+            else:
+                claim.split(0).release()
+                claim.match(self._chain.keys, first, depth, True)
+            blocks.first = blocks.num_discarded = 0 if blocks.group.is_state else first
+        self._num_found = depth
+
+    def _begin(self, int64_t junction, int64_t resume):
+        """Make it ready to run from the hit that it holds. Needs the lock."""
+        cdef GroupBlocks blocks
+        for blocks in self._groups:
+            blocks.claim.count_hits()
+            for event in dict.fromkeys(blocks.claim.arrivals):
+                self._tenure.stream.follow(event)
+            del blocks.claim.arrivals[:]
+        self.checkpoints[0], self.checkpoints[1] = junction, resume
+        self.num_published, self.is_ready = self._num_found, True
+        self.start = self.end = self.num_cached
+
+    cdef int require_ready(self) except -1:
+        self.require_open()
+        if not self.is_ready:
+            raise ValueError("the sequence is not ready: poll() has not returned it yet")
+        return 0
+
+    cdef bint is_checkpoint(self, int64_t depth) noexcept:
+        return depth > self._num_found and depth in (self.checkpoints[0], self.checkpoints[1])
+
+    cdef int leave_row(self) except -1:
+        if self.free_rows is not None and self.row >= 0:
+            self.free_rows.append(self.row)
+        self.row = -1
+        return 0

@@ -1,0 +1,27 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from ..blocks._ledger cimport Claim, Ledger
+
+
+cdef class Group:
+    cdef readonly int index
+    cdef readonly object cache, host
+    cdef readonly Ledger ledger
+    cdef readonly int32_t pad  # What its table shows where a row has no block.
+    cdef readonly bint is_chain, is_state
+
+    cpdef int64_t first_needed(self, int64_t depth) noexcept
+    cdef int64_t first_live(self, int64_t start) noexcept
+
+
+@cython.final
+cdef class GroupBlocks:
+    cdef readonly Group group
+    cdef readonly Claim claim  # Its blocks on the device, from position `first` on; or its state.
+    cdef Claim pin  # Its chain's copies in the host tier, while it runs in a Batch.
+    cdef int64_t first
+    cdef int64_t unchanged  # Its row of the table has the right ids before this position.
+    cdef int64_t num_discarded  # A window's blocks before this position are no longer its concern.
+
+    cpdef unpin(self)

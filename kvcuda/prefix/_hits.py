@@ -1,0 +1,89 @@
+"""The longest prefix of a prompt that all groups accept at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..blocks._ledger import Ledger
+from ..stores._disk import Disk
+from ..stores._group_keys import disk_keys
+from ._groups import Group
+
+
+class OnDisk(NamedTuple):
+    """What the disk has of a prompt, by group."""
+
+    depths: dict[int, int]  # Of chains.
+    keys: dict[int, set[bytes]]  # Of windows and states.
+
+
+class Hits:
+    """Looks for up to `limit` blocks of `keys`. Depths count blocks.
+
+    With `anywhere`, the host counts too, and the disk once `on_disk` is set. All calls but
+    `search_disk` need the lock.
+    """
+
+    def __init__(self, groups: Sequence[Group], keys: list[bytes], limit: int) -> None:
+        self._groups, self._keys, self.limit = groups, keys, limit
+        self._chains = [group for group in groups if group.is_chain]
+        self._others = [group for group in groups if not group.is_chain]
+        self.on_disk = OnDisk({}, {})
+
+    def chain_depth(self, anywhere: bool) -> int:
+        """How far the groups that attend to every token match, or 0 if there are none."""
+        return min((self._depth(group, anywhere) for group in self._chains), default=0)
+
+    def longest(self, anywhere: bool, floor: int = 0, ceiling: int | None = None) -> int:
+        """The deepest hit up to `ceiling`, where one of `floor` is known.
+
+        A window or a state at one depth implies none at a lesser one, so each group that lacks a
+        block lowers the depth to that block's position, until all of them accept it.
+        """
+        depth = self.chain_depth(anywhere) if self._chains else self.limit
+        depth = depth if ceiling is None else min(depth, ceiling)
+        while depth > floor:
+            accepted = min((self._accept(g, depth, anywhere) for g in self._others), default=depth)
+            if accepted == depth:
+                return depth
+            depth = accepted
+        return floor
+
+    def search_disk(self, disk: Disk, chains_in_memory: int) -> OnDisk:
+        """Blocks for queries of the index. `chains_in_memory` is the `chain_depth` without it."""
+        chains = [(disk_keys(self._keys, group.index), self.limit) for group in self._chains]
+        depths = disk.depths(chains) if chains else []
+        found = OnDisk(dict(zip((group.index for group in self._chains), depths, strict=True)), {})
+        keys = self._keys[: max(*depths, chains_in_memory) if chains else self.limit]
+        for group in self._others:
+            stored = disk.contains(disk_keys(keys, group.index)[:])
+            found.keys[group.index] = {key for key, has in zip(keys, stored, strict=True) if has}
+        return found
+
+    def _depth(self, group: Group, anywhere: bool) -> int:
+        def depth_in(ledger: Ledger) -> int:
+            if group.ledger.fenced:  # A Batch waits for blocks that are still being filled.
+                return ledger.depth(self._keys, self.limit)
+            return ledger.claim().match(self._keys, 0, self.limit)
+
+        depth = depth_in(group.ledger)
+        if anywhere and depth < self.limit:
+            return max(depth, depth_in(group.host.ledger), self.on_disk.depths.get(group.index, 0))
+        return depth
+
+    def _accept(self, group: Group, depth: int, anywhere: bool) -> int:
+        """`depth` if the group has all that it needs there, or else a bound on where it does."""
+        device, host = group.ledger, group.host.ledger
+        stored = self.on_disk.keys.get(group.index, ())
+
+        def has(at: int) -> bool:
+            key = self._keys[at]
+            return key in device or (anywhere and (key in host or key in stored))
+
+        needed = range(depth - 1, group.first_needed(depth) - 1, -1)
+        if (missing := next((at for at in needed if not has(at)), None)) is None:
+            return depth
+        while missing and not has(missing - 1):  # A hit always needs its own last block.
+            missing -= 1
+        return missing

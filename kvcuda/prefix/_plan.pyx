@@ -1,0 +1,122 @@
+"""Working out what a step would take and give up, without changing anything.
+
+`fit` and `commit` both ask this, so they cannot disagree.
+"""
+
+cimport cython
+from libc.stdint cimport uint32_t
+from libcpp.unordered_set cimport unordered_set
+
+
+cdef inline int64_t name_of(int group, int32_t block) noexcept:
+    return <int64_t>group << 32 | block
+
+
+@cython.final
+cdef class Plan:
+    """Its maker fills in `seqs` and `batch`, and has checked them."""
+
+    cdef int make(self, Room room, int64_t block_size, int64_t max_tokens, bint raising) except -1:
+        """Sets `num_fitting`. With `raising`, that is all of them, or it raises CacheFullError."""
+        cdef BatchSequence seq
+        cdef GroupBlocks blocks
+        cdef int64_t tokens = 0
+        cdef int32_t index
+        cdef bint fits = True, changed
+        self.room = room
+        self.needed.resize(room.num_supposed.size())
+        try:
+            for index in range(len(self.seqs)):
+                seq, changed = <BatchSequence>self.seqs[index], False
+                for group in range(len(seq._groups)):
+                    blocks = <GroupBlocks>seq._groups[group]
+                    if blocks.group.is_state:
+                        changed |= self.plan_state(index, seq, blocks)
+                    else:
+                        changed |= self.plan_pages(index, blocks, block_size)
+                tokens += self.batch[2][index]
+                if changed and not raising:
+                    fits = room.fits(self.needed)
+                if fits and tokens <= max_tokens:
+                    self.num_fitting = index + 1
+            if raising and not room.fits(self.needed):
+                raise room.refusal(self.needed, self.count_kept())
+        finally:
+            room.stop_supposing()
+        return 0
+
+    @cython.cdivision(True)
+    cdef bint plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept:
+        cdef uint32_t start = self.batch[1][index], count = self.batch[2][index], size = block_size
+        cdef const int32_t* held = blocks.claim.held.data() - blocks.first  # By position.
+        cdef int32_t at, had = blocks.first + blocks.claim.held.size()
+        cdef Change change = Change(index, blocks.group.index, 0, 0, 0, False)
+        change.first = blocks.first if blocks.group.is_chain else blocks.group.first_live(start)
+        change.end = (start + count + size - 1) // size
+        change.kept = min(had, change.end)  # Any past that held only rejected drafts.
+        for at in range(start // size, change.kept if count else 0):
+            if self.is_shared(blocks, held[at]):
+                change.kept, change.copies = at, at * size < start
+                break
+        if change.first == blocks.first and change.kept == change.end == had:
+            return False
+        # A block that leaves the window may be published first, so it stays shared.
+        for at in range(blocks.first, change.first):
+            self.leave(blocks, held[at], True, False)
+        for at in range(change.kept, had):
+            self.leave(blocks, held[at], not (change.copies and at == change.kept), True)
+        self.needed[change.group] += change.end - change.kept
+        self.changes.push_back(change)
+        return True
+
+    cdef bint plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept:
+        """A first commit takes the live state. With a hit of its own, it can do without room."""
+        if seq.has_state:
+            return False
+        cdef Change change = Change(index, blocks.group.index, 0, 0, 1, False)
+        if not blocks.claim.held.empty():
+            saved, change.copies = blocks.claim.held[0], True
+            self.leave(blocks, saved, False, True)
+            gone = self.leavers[name_of(change.group, saved)].as_sharers
+            change.end = blocks.group.ledger.entries[saved].holders > gone
+        self.needed[change.group] += change.end
+        self.changes.push_back(change)
+        return True
+
+    cdef bint is_shared(self, GroupBlocks blocks, int32_t block) noexcept:
+        entry = &blocks.group.ledger.entries[block]
+        if entry.frozen or entry.holders == 1:
+            return entry.frozen
+        return entry.holders - self.leavers[name_of(blocks.group.index, block)].as_sharers > 1
+
+    cdef void leave(self, GroupBlocks blocks, int32_t block, bint at_once, bint as_sharer) noexcept:
+        references = blocks.group.ledger.entries[block].references
+        if at_once and references == 1:
+            self.room.suppose_free(blocks.group.index, block)
+            return
+        leavers = &self.leavers[name_of(blocks.group.index, block)]
+        leavers.at_once += at_once
+        leavers.as_sharers += as_sharer
+        if at_once and leavers.at_once == references:
+            self.room.suppose_free(blocks.group.index, block)
+
+    cdef vector[int64_t] count_kept(self) noexcept:
+        """By group, the distinct blocks that the step's sequences hold while it takes new ones."""
+        cdef unordered_map[int64_t, Change] changes
+        cdef unordered_set[int64_t] seen
+        cdef vector[int64_t] counts = vector[int64_t](self.needed.size())
+        cdef GroupBlocks blocks
+        cdef int64_t at, first, end
+        for change in self.changes:
+            changes[name_of(change.group, change.index)] = change
+        for index in range(len(self.seqs)):
+            for blocks in (<BatchSequence>self.seqs[index])._groups:
+                group = blocks.group.index
+                first, end = blocks.first, blocks.first + blocks.claim.held.size()
+                if changes.count(name_of(group, index)):
+                    change = changes[name_of(group, index)]
+                    first, end = change.first, change.kept + change.copies
+                for at in range(first, end):
+                    block = blocks.claim.held[at - blocks.first]
+                    counts[group] += seen.insert(name_of(group, block)).second
+        return counts

@@ -1,0 +1,24 @@
+from libc.stdint cimport int64_t
+
+from ..blocks._tenure cimport Tenure
+from ..core._stream cimport Event
+from ._chain cimport Chain
+from ._groups cimport GroupBlocks
+
+
+cdef class Sequence:
+    cdef object tiers
+    cdef readonly Tenure _tenure
+    cdef readonly Chain _chain
+    cdef readonly tuple _groups  # Its GroupBlocks.
+    cdef public int64_t _generation  # It publishes only while this is the cache's.
+    cdef public int64_t _num_found  # In blocks.
+    cdef int64_t num_published  # Likewise. Its hit counts.
+    cdef Event last_publish
+    cdef dict __dict__
+    cdef object __weakref__
+
+    cdef int setup(self, tiers, Tenure tenure, Chain chain, int64_t generation, claims) except -1
+    cdef int require_open(self) except -1
+    cdef GroupBlocks only_group(self)
+    cdef int copy_last(self) except -1

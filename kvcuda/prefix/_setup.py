@@ -1,0 +1,119 @@
+"""Checking a PrefixCache's caches, and making each group's ledger and host store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..blocks._ledger import MAX_SLOTS, Ledger
+from ..blocks._units import UnitAllocator
+from ..core._integers import read_int
+from ..metrics._recorder import Recorder
+from ..offload import least_host_bytes, shared_host_caches
+from ..offload._packing import is_packable, require_mapping, require_packable
+from ..paged._base import BlockCache
+from ..paged._cache import PagedCache
+from ..paged._planes import require_separate
+from ..paged._pool import CachePool
+from ..paged._units import MAX_GROUPS
+from ..stores._host import HostStore
+from ..stores._packed import PackedStore
+from ._room import Room
+
+Caches = BlockCache | CachePool | Sequence[BlockCache]
+
+HOST_BYTES_WITH_DISK = 256 << 20
+STATE_BLOCK_SIZE = 16  # Where hits may end, in a model that has only states.
+
+
+def read_caches(given: Caches) -> tuple[tuple[BlockCache, ...], CachePool | None]:
+    """A cache for each group, and the pool whose memory they share."""
+    if isinstance(given, CachePool):
+        given = given.caches
+    caches = tuple(given) if isinstance(given, list | tuple) else (given,)
+    checked = []
+    for cache in caches:
+        if not isinstance(cache, BlockCache):
+            raise TypeError(
+                "cache must be a PagedCache, a CachePool, or a list of PagedCaches and "
+                f"StateCaches, not {type(cache)}"
+            )
+        read_int(cache.num_blocks, "the cache's num_blocks", 1, MAX_SLOTS)
+        checked.append(cache)
+    if not 1 <= len(checked) <= MAX_GROUPS:
+        raise ValueError(f"cache lists {len(checked)} caches, but must list 1 to {MAX_GROUPS}")
+    if pool := next(filter(None, (cache._pool_of for cache in checked)), None):
+        if tuple(checked) != pool.caches:
+            raise ValueError("the caches of a CachePool share their memory, so give the whole pool")
+        return pool.caches, pool
+    for i, cache in enumerate(checked):
+        if cache.device is not checked[0].device:
+            raise ValueError(f"cache {i} is on {cache.device}, but cache 0 on {checked[0].device}")
+    if len(checked) > 1:
+        require_separate([cache._planes for cache in checked])
+    return tuple(checked), None
+
+
+def block_size_of(caches: Sequence[BlockCache]) -> int:
+    sizes = {i: c.spec.block_size for i, c in enumerate(caches) if isinstance(c, PagedCache)}
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{size} in cache {i}" for i, size in sizes.items())
+        raise ValueError(f"paged groups must share one block_size, but it is {listed}")
+    return next(iter(sizes.values()), STATE_BLOCK_SIZE)
+
+
+def choose_packing(caches: Sequence[BlockCache], packed: bool) -> list[bool]:
+    """By group. Packing needs at least one that is bfloat16."""
+    packs = [packed and is_packable(cache.spec) for cache in caches]
+    if packed:
+        if not any(packs):
+            require_packable(caches[0].spec)
+        require_mapping(caches[0].device)
+    return packs
+
+
+def device_ledgers(
+    caches: Sequence[BlockCache], pool: CachePool | None, policy: str
+) -> tuple[Sequence[Ledger], Room]:
+    allocator = UnitAllocator(pool._units, policy) if pool and len(caches) > 1 else None
+    ledgers = allocator.ledgers if allocator else [Ledger(c.num_blocks, policy) for c in caches]
+    return ledgers, Room(ledgers, allocator, pool._units.unit_bytes if pool else 0)
+
+
+def read_host_bytes(
+    caches: Sequence[BlockCache], packs: list[bool], host_bytes: int | None, has_disk: bool
+) -> int:
+    least = least_host_bytes([cache.spec for cache in caches], packs)
+    if host_bytes is None:
+        return max(HOST_BYTES_WITH_DISK, least) if has_disk else 0
+    if 0 < (nbytes := read_int(host_bytes, "host_bytes", 0, 2**63 - 1)) < least:
+        what = "one block" if len(caches) == 1 else "one block of each group"
+        raise ValueError(f"host_bytes is {nbytes}, but {what} takes {least}")
+    return nbytes
+
+
+def host_stores(
+    caches: Sequence[BlockCache],
+    packs: list[bool],
+    nbytes: int,
+    policy: str,
+    recorder: Recorder | None,
+) -> list[HostStore]:
+    """The groups share the host's memory as they share a pool's."""
+    if not nbytes:
+        return [
+            HostStore(c, None, Ledger(), p, recorder) for c, p in zip(caches, packs, strict=True)
+        ]
+    specs = [cache.spec for cache in caches]
+    smallest = min(least_host_bytes([spec], [p]) for spec, p in zip(specs, packs, strict=True))
+    nbytes = min(nbytes, MAX_SLOTS * smallest)
+    memories, units = shared_host_caches(specs, nbytes, caches[0].device, packs)
+    if len(caches) > 1:
+        ledgers = UnitAllocator(units, policy).ledgers
+    else:
+        ledgers = (Ledger(memories[0].num_blocks, policy),)
+    return [
+        PackedStore(cache, memory, ledger, recorder)
+        if memory.packed
+        else HostStore(cache, memory, ledger, False, recorder)
+        for cache, memory, ledger in zip(caches, memories, ledgers, strict=True)
+    ]

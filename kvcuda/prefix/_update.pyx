@@ -1,0 +1,270 @@
+"""Carrying out a step's plan: publishing, giving up, taking and copying blocks.
+
+The order matters. Windows publish first, since their old blocks may be reused in the same step.
+Chains publish after the taking, since a switch to a cached copy can use room up.
+"""
+
+cimport cython
+
+from ._chain cimport Chain
+from ._write_through cimport WriteThrough
+
+
+@cython.final
+cdef class GroupUpdate:
+    def __cinit__(self, Group group not None):
+        self.group, self.copied = group, group.ledger.new_claim()
+        self.sources, self.targets, self.saves = [], [], []
+
+
+@cython.final
+cdef class Update:
+    """The changes of one `commit`, `publish` or `fork`, which holds the lock throughout."""
+
+    def __cinit__(self, tuple groups, writer, Stream stream):
+        self.writer, self.stream, self.publishers = writer, stream, []
+        self.groups = [GroupUpdate(group) for group in groups]
+
+    cdef Event earlier_work(self):
+        """An event after the steps so far, which wrote and read all that this call hands on."""
+        if self.before is None:
+            self.before = self.stream.mark((), ())
+        return self.before
+
+    @cython.cdivision(True)
+    cdef int start_at(self, BatchSequence seq, int64_t start, int64_t generation) except -1:
+        """Note a start, and which blocks that lets the sequence publish."""
+        seq.start = start
+        cdef int64_t final = min(start, seq._chain.num_tokens), size = seq._chain.block_size
+        if final >= (seq.num_published + 1) * size and seq._generation == generation:
+            self.publishers.append(seq)
+            self.old_depths.push_back(seq.num_published)
+            seq.num_published = final // size
+        elif self.at_checkpoint and seq.num_published and seq._generation == generation:
+            self.publishers.append(seq)
+            self.old_depths.push_back(seq.num_published)
+        return 0
+
+    cdef int publish_windows(self) except -1:
+        """Name the blocks that a hit here or at a checkpoint would need. Pass the latter on."""
+        cdef GroupUpdate update
+        cdef BatchSequence seq
+        cdef WriteThrough copies
+        cdef int64_t depth
+        for update in self.groups:
+            if update.group.is_chain or update.group.is_state:
+                continue
+            checkpoints = []
+            for i in range(self.old_depths.size()):
+                seq, old = <BatchSequence>self.publishers[i], self.old_depths[i]
+                blocks = <GroupBlocks>seq._groups[update.group.index]
+                for depth in seq.checkpoints:
+                    if old < depth <= seq.num_published:
+                        self.name_window(seq, blocks, old, depth)
+                        checkpoints.append((seq._chain, depth))
+                self.name_window(seq, blocks, old, seq.num_published)
+                if self.at_checkpoint:
+                    checkpoints.append((seq._chain, seq.num_published))
+            if checkpoints:
+                copies = WriteThrough(update.group, self.writer)
+                for chain, depth in checkpoints:
+                    copies.add_checkpoint(chain, depth, False)
+                copies.send(self.stream, [])
+        return 0
+
+    cdef int name_window(
+        self, BatchSequence seq, GroupBlocks blocks, int64_t old_depth, int64_t depth
+    ) except -1:
+        ledger, chain = blocks.group.ledger, seq._chain
+        cdef int64_t at
+        for at in range(max(old_depth, blocks.first, blocks.group.first_needed(depth)), depth):
+            block = blocks.claim.held[at - blocks.first]
+            if not ledger.entries[block].frozen and ledger.find(chain.keys[at]) < 0:
+                ledger.name(block, chain.keys[at], chain.tag(at), -1, self.earlier_work())
+                ledger.fence(block, self.before)
+        return 0
+
+    cdef int give_up(self, Plan plan) except -1:
+        """Blocks that have left a window, that held only rejected drafts, or that a fork keeps."""
+        cdef BatchSequence seq
+        cdef int64_t at
+        for change in plan.changes:
+            seq = <BatchSequence>plan.seqs[change.index]
+            blocks = <GroupBlocks>seq._groups[change.group]
+            ledger, held = blocks.group.ledger, &blocks.claim.held
+            seq.is_stale, blocks.unchanged = True, min(blocks.unchanged, change.kept)
+            if blocks.group.is_state:
+                continue
+            while blocks.first + <int64_t>held.size() > change.kept + change.copies:
+                ledger.drop(held.back(), self.earlier_work())
+                held.pop_back()
+            if change.first > blocks.first:
+                for at in range(change.first - blocks.first):
+                    ledger.policy.refresh(ledger.policy_offset + held[0][at])
+                    ledger.drop(held[0][at], self.earlier_work())
+                held.erase(held.begin(), held.begin() + change.first - blocks.first)
+                blocks.first = change.first
+                self.discard_passed(seq, blocks)
+        return 0
+
+    cdef int discard_passed(self, BatchSequence seq, GroupBlocks blocks) except -1:
+        """Free the cached blocks that its window has passed, since no hit would end there."""
+        cdef int64_t passed = min(blocks.first, blocks.group.first_needed(seq.num_published))
+        while blocks.num_discarded < passed:
+            blocks.group.ledger.discard(seq._chain.keys[blocks.num_discarded])
+            blocks.num_discarded += 1
+        return 0
+
+    cdef int take(self, Plan plan) except -1:
+        cdef GroupUpdate update
+        cdef int32_t source
+        for update in self.groups:
+            plan.room.start_taking(update.group.index, plan.needed)
+            for change in plan.changes:
+                if change.group != update.group.index or change.end == change.kept:
+                    continue
+                seq = <BatchSequence>plan.seqs[change.index]
+                claim, source = (<GroupBlocks>seq._groups[change.group]).claim, -1
+                if change.copies:
+                    source = claim.held.back()
+                    update.copied.held.push_back(source)
+                    claim.held.pop_back()
+                for _ in range(change.kept, change.end):
+                    self.take_one(update, claim, source)
+                    source = -1
+        for change in plan.changes:
+            update, seq = self.groups[change.group], <BatchSequence>plan.seqs[change.index]
+            if update.group.is_state:
+                seq.has_state = True
+                if not change.end:
+                    self.restore_state(update, seq._groups[change.group])
+        return 0
+
+    cdef int32_t take_one(self, GroupUpdate update, Claim claim, int32_t source) except -1:
+        """A block that starts as a copy of `source`. With -1, it is zeroed where that matters."""
+        block = claim.take_one()
+        entry = &update.group.ledger.entries[block]
+        if source >= 0 or entry.foreign or update.group.is_state:
+            update.sources.append(source)
+            update.targets.append(block)
+            entry.foreign = False
+        self.wait_for(claim)
+        return block
+
+    cdef int restore_state(self, GroupUpdate update, GroupBlocks blocks) except -1:
+        """Copy the saved state that only this sequence holds. With no room, take it over."""
+        ledger, saved = update.group.ledger, blocks.claim.held[0]
+        if ledger.num_available():
+            update.copied.held.push_back(saved)
+            blocks.claim.held.clear()
+            self.take_one(update, blocks.claim, saved)
+            return 0
+        if ledger.entries[saved].named:
+            ledger.unname(saved)
+        ledger.entries[saved].frozen = False
+        for event in ledger.fences[saved] or ():
+            self.stream.follow(event)
+        return 0
+
+    cdef int save_states(self, BatchSequence seq) except -1:
+        """Copy a publisher's live states, if its start is at a checkpoint and there is room."""
+        cdef GroupUpdate update
+        cdef int64_t depth = seq.num_published
+        if not (seq.has_state and seq.start == depth * seq._chain.block_size):
+            return 0
+        if not (self.at_checkpoint or seq.is_checkpoint(depth)):
+            return 0
+        for update in self.groups:
+            if not update.group.is_state:
+                continue
+            ledger, live = update.group.ledger, (<GroupBlocks>seq._groups[update.group.index]).claim
+            key = seq._chain.keys[depth - 1]
+            if ledger.find(key) >= 0:
+                update.saves.append((seq._chain, depth, -1))
+            elif ledger.num_available():
+                block = self.take_one(update, update.copied, live.held[0])
+                update.saves.append((seq._chain, depth, block))
+        return 0
+
+    cdef int copy(self) except -1:
+        cdef GroupUpdate update
+        for update in self.groups:
+            if update.targets:
+                update.group.cache._copy_or_zero(update.sources, update.targets, self.stream)
+        return 0
+
+    cdef int share_blocks(self) except -1:
+        """Make the publishers' new blocks hits, or switch to the copies that already are."""
+        cdef BatchSequence seq
+        cdef GroupBlocks blocks
+        cdef int64_t at, first
+        for i in range(self.old_depths.size()):
+            seq = <BatchSequence>self.publishers[i]
+            for blocks in seq._groups:
+                if blocks.group.is_state:
+                    continue
+                first = max(blocks.first, blocks.group.first_needed(seq.num_published))
+                for at in range(max(first, self.old_depths[i]), seq.num_published):
+                    if not self.share(seq, blocks, at):
+                        seq._generation = -1
+                        break
+                if not blocks.group.is_chain:
+                    self.discard_passed(seq, blocks)
+                self.wait_for(blocks.claim)
+        return 0
+
+    cdef bint share(self, BatchSequence seq, GroupBlocks blocks, int64_t at) except -1:
+        """False if a fork has published the block for other tokens, so that a start was untrue."""
+        ledger, claim, key = blocks.group.ledger, blocks.claim, seq._chain.keys[at]
+        cdef int32_t own = claim.held[at - blocks.first], cached = ledger.find(key), parent = -1
+        if cached < 0:
+            if ledger.entries[own].named:
+                return False
+            if blocks.group.is_chain and at:
+                parent = claim.held[at - 1]
+            ledger.name(own, key, seq._chain.tag(at), parent, self.earlier_work())
+            ledger.fence(own, self.before)
+        elif cached != own:
+            if not claim.add_filled(cached, True):
+                return False
+            claim.held.pop_back()
+            claim.held[at - blocks.first] = cached
+            ledger.drop(own, self.earlier_work())
+            seq.is_stale, blocks.unchanged = True, min(blocks.unchanged, at)
+        return True
+
+    cdef int wait_for(self, Claim claim) except -1:
+        if claim.arrivals:
+            for event in claim.arrivals:
+                self.stream.follow(event)
+            del claim.arrivals[:]
+        return 0
+
+    cdef int finish(self, Event event) except -1:
+        """Pass chains and saved states on. `event` follows all that this call has queued."""
+        cdef GroupUpdate update
+        cdef WriteThrough copies
+        cdef BatchSequence seq
+        cdef int32_t block
+        for update in self.groups:
+            ledger = update.group.ledger
+            for chain, depth, block in update.saves:
+                key = (<Chain>chain).keys[depth - 1]
+                if block >= 0 and ledger.find(key) < 0:
+                    ledger.name(block, key, (<Chain>chain).tag(depth - 1), -1, event)
+            if update.copied:
+                update.copied.release(event)
+        for update in self.groups:
+            has_tiers = self.writer is not None or update.group.host.ledger.size
+            if not (update.saves or update.group.is_chain and self.publishers and has_tiers):
+                continue
+            copies = WriteThrough(update.group, self.writer)
+            for chain, depth, _ in update.saves:
+                copies.add_checkpoint(chain, depth, False)
+            for i in range(self.old_depths.size() if update.group.is_chain else 0):
+                seq = <BatchSequence>self.publishers[i]
+                if seq._generation >= 0 and self.old_depths[i] < seq.num_published:
+                    blocks = seq._groups[update.group.index]
+                    copies.add_chain(blocks, seq._chain, self.old_depths[i], seq.num_published)
+            copies.send(self.stream, [event])
+        return 0

@@ -1,0 +1,128 @@
+"""Passing published blocks on to the host and the disk, in one transfer however many there are."""
+
+cimport cython
+
+from ..stores._host import NoRoom
+
+
+@cython.final
+cdef class WriteThrough:
+    """Collects one group's blocks during a call, under the lock. `send` must follow."""
+
+    def __cinit__(self, Group group not None, writer):
+        self.group, self.writer, self.host_ledger = group, writer, group.host.ledger
+        self.target = self.host_ledger.new_claim()
+        self.sources, self.pins, self.after, self.chains = [], [], [], []
+        self.left_keys, self.left_blocks = [], []
+        if self.host_ledger.size:
+            self.host_ledger.reap(False)
+            group.host.settle()
+
+    cpdef add_chain(self, GroupBlocks blocks, Chain chain, int64_t first_new, int64_t end):
+        """A sequence's first `end` blocks. Those from `first_new` on were published just now.
+
+        The sequence pins what the host has of its chain. So it knows where to go on without a
+        search, and its tail is not evicted under it, to be copied again at its next block.
+        """
+        cdef Claim fresh
+        cdef int64_t i, depth = 0
+        if self.host_ledger.size:
+            if blocks.pin is None or blocks.pin.ledger is None:
+                blocks.pin = self.group.host.pin()
+            pin = blocks.pin
+            depth = pin.held.size()
+            while depth < end and (slot := self.host_ledger.find(chain.keys[depth])) >= 0:
+                pin.add(slot)
+                depth += 1
+            if depth < end:
+                fresh = self.group.host.take(end - depth)
+                for i in range(<int64_t>fresh.held.size()):
+                    self.add_block(fresh, i, chain, depth, pin.held.back() if depth else -1)
+                    self.sources.append(blocks.claim.held[depth])
+                    pin.add(fresh.held[i])
+                    depth += 1
+                self.pins.append(pin)
+        if self.writer is not None:
+            self.chains.append((chain.keys, first_new, end))
+            for i in range(max(depth, first_new), end):
+                self.left_keys.append(chain.keys[i])
+                self.left_blocks.append(blocks.claim.held[i])
+
+    def add_hit(self, GroupBlocks blocks, Chain chain, int64_t depth, bint from_disk):
+        """A chain that was asked for. The host must not evict it first, wherever it was found."""
+        self.group.host.count_hits(chain.keys, 0, depth)
+        if from_disk:
+            self.add_chain(blocks, chain, depth, depth)
+        elif self.writer is not None:
+            self.chains.append((chain.keys, depth, depth))
+
+    cpdef add_checkpoint(self, Chain chain, int64_t depth, bint is_hit):
+        """The window or the state that a hit of `depth` needs, as far as the device has it."""
+        cdef Claim fresh
+        cdef int64_t i
+        ledger, host = self.group.ledger, self.group.host
+        cdef Claim on_host = self.host_ledger.new_claim()  # Or its later blocks might evict these.
+        for i in range(self.group.first_needed(depth), depth):
+            on_host.match(chain.keys, i, i + 1, True)
+        if is_hit:
+            on_host.count_hits()
+        on_host.refresh()
+        for i in range(self.group.first_needed(depth), depth):
+            key = chain.keys[i]
+            if (block := ledger.find(key)) < 0:
+                continue
+            ledger.entries[block].kept = True
+            if (filling := ledger.fillers[block]) is not None:
+                self.after.append(filling)
+            if self.host_ledger.find(key) < 0:
+                if fresh := host.take(1):
+                    self.add_block(fresh, 0, chain, i, -1)
+                    self.sources.append(block)
+                elif not is_hit:
+                    self.left_keys.append(key)
+                    self.left_blocks.append(block)
+            if self.writer is not None:
+                self.chains.append(([key], int(is_hit), 1))
+        on_host.release()
+
+    cdef int add_block(
+        self, Claim fresh, int64_t i, Chain chain, int64_t at, int32_t parent
+    ) except -1:
+        """Make `fresh`'s slot `i` the host's copy of the chain's block `at`."""
+        slot = fresh.held[i]
+        self.target.add(slot)
+        return self.host_ledger.name(slot, chain.keys[at], chain.tag(at), parent, self.target)
+
+    cpdef send(self, Stream stream, list after):
+        """Queue the copies, to start after `after`. `stream` waits only if that fails half way."""
+        self.after += after
+        try:
+            if self.sources:
+                self.save(stream)
+            if self.left_keys and self.writer is not None:
+                event = self.writer.copy(
+                    self.group.index, self.left_keys, self.left_blocks, stream, self.after
+                )
+                if event is not None:
+                    self.group.ledger.guard(self.left_blocks, event)
+        finally:
+            if self.chains:
+                self.writer.add(self.group.index, self.chains)
+
+    cdef int save(self, Stream stream) except -1:
+        slots = self.target.slots()
+        try:
+            event = self.group.host.save(self.sources, self.target, stream, self.after)
+        except BaseException as error:
+            self.group.ledger.guard(self.sources, stream.record())
+            for slot in reversed(slots):
+                self.host_ledger.unname(slot)
+            for pin in self.pins:
+                pin.release()
+            if isinstance(error, NoRoom):
+                return 0
+            raise
+        self.group.ledger.guard(self.sources, event)
+        if self.writer is not None:
+            self.writer.hold(self.host_ledger.claim(slots))
+        return 0

@@ -1,0 +1,266 @@
+"""Writing published blocks to the disk, on a thread that is never in a step's way.
+
+Decoding publishes one block at a time in many sequences, and a change to the disk's index costs
+more than a block. So the writer lets a backlog gather for a moment, and writes it all together.
+
+Until then a new block is held in the host tier, or copied to scratch if that tier has no room. The
+writer takes any others from a tier that still has them. What it finds nowhere is dropped, and the
+next publish or hit of that prompt tries again.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ..blocks._ledger import Claim
+from ..core._stream import Event, Stream
+from ..core._warn import WarnOnce
+from ..offload._transfer import POLL_SECONDS
+from ._disk import Disk, Write
+from ._group_keys import disk_keys
+from ._host import HostStore, NoRoom
+
+GATHER_SECONDS = 0.05
+MAX_BACKLOG = 1 << 22  # The keys that a backlog's chains keep in memory.
+CHAIN_KEYS = 16  # A chain counts as that many more, which bounds their number too.
+MAX_REMEMBERED = 1 << 20  # Dropped blocks that are no longer counted if they are written later.
+
+# Copies the device's blocks for `keys[start:end]`, up to the first miss, into a group's scratch.
+Fetch = Callable[[int, list[bytes], int, int, HostStore], tuple[Claim, list[Event]]]
+
+
+@dataclass(slots=True)
+class Run:
+    """Store a chain's first `end` blocks, of which those from `first` on are newly published."""
+
+    group: int
+    keys: list[bytes]
+    first: int
+    end: int
+    is_hit: bool = False  # Mark it as used, so that it is not evicted first.
+    depth: int = 0  # How much of it the disk has.
+
+
+class Backlog:
+    """What was published since the writer last looked."""
+
+    def __init__(self) -> None:
+        self.runs: dict[tuple[int, int], Run] = {}  # By group, and the id of the chain's keys.
+        self.num_keys = self.num_bytes = 0
+        self.on_host: list[Claim] = []
+        self.in_scratch: list[tuple[int, Claim]] = []  # With their groups.
+        self.copies: dict[tuple[int, bytes], tuple[int, Event]] = {}  # Scratch, by group and key.
+        self.began, self.is_due = 0.0, threading.Event()
+
+
+class Writer:
+    """`hosts` is the host tier, a store for each group. All but `flush` and `close` need `lock`."""
+
+    def __init__(
+        self, disk: Disk, hosts: Sequence[HostStore], lock: threading.Lock, fetch: Fetch
+    ) -> None:
+        self._disk, self._hosts, self._lock, self._fetch = disk, hosts, lock, fetch
+        self._scratch = [host.new_scratch(host.packed) for host in hosts]
+        self._num_copies = [0] * len(hosts)
+        self._waiting, self._writing = Backlog(), Backlog()
+        self._dropped: set[tuple[int, bytes]] = set()
+        self._num_forgotten = 0
+        self._thread = ThreadPoolExecutor(1, "kvcuda-write")
+        self._warn_once = WarnOnce()
+        self.flush()  # Starts the thread, so that a job is never both refused and queued.
+
+    @property
+    def num_dropped(self) -> int:
+        return len(self._dropped) + self._num_forgotten
+
+    def add(self, group: int, chains: list[tuple[list[bytes], int, int]]) -> None:
+        """Queue each chain's blocks from `first` to `end`. If those are equal, it was a hit."""
+        backlog, host = self._waiting, self._hosts[group]
+        runs, was_empty, num_new = backlog.runs, not backlog.runs, 0
+        for keys, first, end in chains:
+            num_new += end - first
+            if run := runs.get((group, id(keys))):
+                run.end = end
+            elif backlog.num_keys < MAX_BACKLOG:
+                runs[group, id(keys)] = Run(group, keys, first, end, is_hit=first == end)
+                backlog.num_keys += len(keys) + CHAIN_KEYS
+            else:
+                self._count_dropped(Run(group, keys, first, end))
+        backlog.num_bytes += num_new * host.cache.spec.block_bytes
+        if backlog.num_bytes >= host.batch * host.cache.spec.block_bytes:
+            self._hurry()
+        if was_empty and runs:
+            backlog.began = time.monotonic()
+            try:
+                self._thread.submit(self._run)
+            except RuntimeError:
+                self._waiting = Backlog()
+                self._finish(backlog)
+                self._warn_once(
+                    "kvcuda is dropping writes to the disk: the main thread has returned"
+                )
+
+    def hold(self, claim: Claim) -> None:
+        """Keep blocks of the host tier until they are written. Call it before `add`."""
+        self._waiting.on_host.append(claim)
+
+    def copy(
+        self, group: int, keys: list[bytes], blocks: list[int], stream: Stream, after: list[Event]
+    ) -> Event | None:
+        """Likewise for blocks that the host tier did not take: copy as many as fit to scratch."""
+        backlog, scratch = self._waiting, self._scratch[group]
+        room = scratch.ledger.size - scratch.batch - self._num_copies[group]  # One is for `_fetch`.
+        if backlog.on_host:  # The writer may be why the host tier had no room.
+            self._hurry()
+        if room < len(keys):  # The disk is far behind, and must not stop the host tier too.
+            for claim in (*backlog.on_host, *self._writing.on_host):
+                claim.release()
+            backlog.on_host, self._writing.on_host = [], []
+        if not (claim := scratch.take(min(len(keys), room))):
+            return None
+        slots = claim.slots()
+        try:
+            event = scratch.save(blocks[: len(slots)], scratch.ledger.claim(slots), stream, after)
+        except NoRoom:
+            claim.release()
+            return stream.record()
+        backlog.in_scratch.append((group, claim))
+        backlog.copies |= {
+            (group, key): (slot, event) for key, slot in zip(keys, slots, strict=False)
+        }
+        self._num_copies[group] += len(slots)
+        return event
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._waiting.runs:
+                self._hurry()
+        try:
+            last = self._thread.submit(lambda: None)
+        except RuntimeError:  # It takes no more jobs, but may be finishing those that it has.
+            self._thread.shutdown()
+        else:
+            last.result()
+
+    def close(self) -> None:
+        self._hurry()
+        self._thread.shutdown()
+        for scratch in self._scratch:
+            scratch.close()
+
+    def _hurry(self) -> None:
+        if not self._waiting.is_due.is_set():
+            self._waiting.is_due.set()
+
+    def _run(self) -> None:
+        backlog = self._waiting
+        backlog.is_due.wait(backlog.began + GATHER_SECONDS - time.monotonic())
+        with self._lock:
+            self._waiting, self._writing = Backlog(), backlog
+        try:
+            for is_hit in False, True:
+                if runs := [run for run in backlog.runs.values() if run.is_hit == is_hit]:
+                    chains = [(disk_keys(run.keys, run.group), run.end) for run in runs]
+                    for run, depth in zip(
+                        runs, self._disk.depths(chains, used=is_hit), strict=True
+                    ):
+                        run.depth = depth
+            unfinished = deque(run for run in backlog.runs.values() if run.depth < run.end)
+            while unfinished:
+                self._write_batch(unfinished, backlog)
+        except Exception as error:  # Nobody reads the job's future.
+            self._warn_once(f"kvcuda is dropping writes to the disk: {error}")
+        finally:
+            with self._lock:
+                self._writing = Backlog()
+                self._finish(backlog)
+
+    def _write_batch(self, unfinished: deque[Run], backlog: Backlog) -> None:
+        """Write the next blocks of the first runs. A run stays only if all of those were stored."""
+        found: list[tuple[Run, HostStore, Claim]] = []
+        events: list[Event] = []
+        room = [host.batch for host in self._hosts]
+        try:
+            while unfinished and room[unfinished[0].group]:
+                run = unfinished.popleft()
+                with self._lock:
+                    store, claim = self._find(run, room[run.group], backlog, events)
+                if claim:
+                    found.append((run, store, claim))
+                    room[run.group] -= len(claim)
+            for event in events:
+                _sleep_until(event)
+            writes = []
+            for run, store, claim in found:
+                with self._lock:
+                    blocks = list(map(store.pieces, claim.slots()))
+                keys = disk_keys(run.keys, run.group)
+                writes.append(Write(keys, run.depth, blocks, store.encoding))
+            counts = self._disk.write(writes) if writes else []
+            for (run, _, claim), count in zip(reversed(found), reversed(counts), strict=True):
+                run.depth += count
+                if count >= len(claim) and run.depth < run.end:
+                    unfinished.appendleft(run)
+        finally:
+            for _, _, claim in found:
+                claim.release()
+
+    def _find(
+        self, run: Run, most: int, backlog: Backlog, events: list[Event]
+    ) -> tuple[HostStore, Claim]:
+        """Host memory with up to `most` of a run's next blocks. Adds to `events` what fills it."""
+        host, scratch = self._hosts[run.group], self._scratch[run.group]
+        end = min(run.depth + most, run.first if run.depth < run.first else run.end)
+        names = ((run.group, run.keys[i]) for i in range(run.depth, end))
+        if copies := [backlog.copies[name] for name in takewhile(backlog.copies.get, names)]:
+            events += (event for _, event in copies)
+            return scratch, scratch.ledger.claim([slot for slot, _ in copies])
+        claim = host.ledger.claim()
+        if claim.match(run.keys, run.depth, end, early=True) > run.depth:
+            events += claim.arrivals
+            return host, claim
+        with suppress(NoRoom):
+            claim, arrivals = self._fetch(run.group, run.keys, run.depth, end, scratch)
+            events += arrivals
+        return scratch, claim
+
+    def _finish(self, backlog: Backlog) -> None:
+        for run in backlog.runs.values():
+            if self._dropped:
+                self._uncount_written(run)
+            self._count_dropped(run)
+        for claim in backlog.on_host:
+            claim.release()
+        for group, claim in backlog.in_scratch:
+            self._num_copies[group] -= len(claim)
+            claim.release()
+
+    def _count_dropped(self, run: Run) -> None:
+        for i in range(max(run.depth, run.first), run.end):
+            if len(self._dropped) < MAX_REMEMBERED:
+                self._dropped.add((run.group, run.keys[i]))
+            else:
+                self._num_forgotten += 1
+
+    def _uncount_written(self, run: Run) -> None:
+        """Blocks that were dropped before lie among the run's new ones, or just before those."""
+        for i in reversed(range(run.depth)):
+            name = run.group, run.keys[i]
+            if i < run.first and name not in self._dropped:
+                break
+            self._dropped.discard(name)
+
+
+def _sleep_until(event: Event) -> None:
+    """The driver's own wait would spin on a core for as long as the model's step takes."""
+    nap = POLL_SECONDS
+    while not event.done():
+        time.sleep(nap)
+        nap = min(2 * nap, 0.005)
