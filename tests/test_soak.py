@@ -54,6 +54,15 @@ FLIP_A_LOADED_BIT = """
         return SlotCache(num_slots, nbytes, flip, **options)
     kv.SlotCache = faulty
 """
+LOSE_A_LOADED_STATE = """
+    from kvcuda.stores._host import HostStore
+    load = HostStore.load
+    def faulty(self, source, blocks, *args):
+        if isinstance(self.cache, kv.StateCache):
+            source, blocks = source.split(0, 0), []
+        return load(self, source, blocks, *args)
+    HostStore.load = faulty
+"""
 FORGET_A_WAIT = "kv.Transfer.layer = lambda self, layer: self._called"
 MISPLACE_A_SEND = """
     send = kv.Endpoint.send
@@ -66,10 +75,11 @@ MISPLACE_A_SEND = """
     [
         ("offload", FORGET_A_WAIT, "retrieved blocks"),
         ("prefix", FLIP_A_STORED_BIT, "values differ"),
+        ("groups", LOSE_A_LOADED_STATE, "live states"),
         ("slots", FLIP_A_LOADED_BIT, "the lease of key 3: 1 of"),
         ("transfer", MISPLACE_A_SEND, "received blocks"),
     ],
-    ids=["offload", "prefix", "slots", "transfer"],
+    ids=["offload", "prefix", "groups", "slots", "transfer"],
 )
 def test_a_wrong_byte_fails(scene, plant, message):
     first, *_ = failures("--seconds", 60, "--only", scene, plant=plant)

@@ -8,6 +8,7 @@ import kvcuda as kv
 
 Ids = NDArray[np.int64]
 Bits = NDArray[np.uint16]
+Heads = slice | Ids
 
 BANK_ROWS = 512
 STAMP_SHIFTS = np.arange(10, 59, 7)  # The rest of an id, in pieces the size of a mantissa.
@@ -23,7 +24,7 @@ class Content:
         self._bank = values.astype(ml_dtypes.bfloat16).view(np.uint16)
         self._bank[:, :, 1::2] = rng.integers(1 << 16, size=self._bank[:, :, 1::2].shape)
 
-    def rows(self, ids: Ids, heads: slice) -> Bits:
+    def rows(self, ids: Ids, heads: Heads) -> Bits:
         """[layers, K and V, tokens, heads, head size]. No two ids have a head in common."""
         rows = self._bank.take(ids % BANK_ROWS, axis=2)
         stamps = (ids[:, None, None] >> STAMP_SHIFTS & 0x7F).astype(np.uint16)

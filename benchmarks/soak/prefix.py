@@ -7,10 +7,10 @@ import numpy as np
 
 import kvcuda as kv
 
-from .content import Ids, new_ids
+from .content import Ids
+from .prompts import Prompts
 from .worker import THREADS, Scene, Setting, Worker, slots_of
 
-NUM_TOPICS = 24
 MAX_STEPS = 3
 
 
@@ -34,15 +34,12 @@ class Prefix(Scene):
         self._tables = [
             kv.BlockTable(1, max_blocks, spec.block_size, device=device) for _ in range(THREADS)
         ]
-        # The same every time, so that a cache which reopens a folder finds them there.
-        rng = np.random.default_rng(0)
-        self._topics = _new_tokens(rng, NUM_TOPICS * scale, spec.block_size).reshape(NUM_TOPICS, -1)
-        self._factors = rng.integers(1 << 63, size=max_blocks * spec.block_size) | 1
+        self._prompts = Prompts(setting, max_blocks)
 
     def step(self, worker: Worker) -> None:
-        topic = self._topics[worker.between(0, worker.pick(2, 7, NUM_TOPICS - 1))]
+        topic = self._prompts.topic(worker)
         shared = topic[: worker.between(len(topic) // 4, len(topic))]
-        tokens = np.concatenate([shared, self._new_tokens(worker)])
+        tokens = np.concatenate([shared, self._prompts.new_tokens(worker)])
         if worker.chance(0.3):
             future = self._prefix.prefetch(tokens)
             if worker.chance(0.5):
@@ -82,7 +79,7 @@ class Prefix(Scene):
 
     def _decode(self, worker: Worker, seq: kv.Sequence, tokens: Ids) -> None:
         for _ in range(worker.between(0, MAX_STEPS)):
-            more = self._new_tokens(worker)
+            more = self._prompts.new_tokens(worker)
             seq.extend(more)
             tokens = np.concatenate([tokens, more])
             self._compute(worker, seq, tokens, len(tokens) - len(more))
@@ -93,24 +90,10 @@ class Prefix(Scene):
         table.clear(0)
         table.append(0, seq.blocks)
         step = table.commit([0], [start], [len(tokens) - start], stream=worker.stream)
-        worker.store(self._cache, step.slot_mapping, self._ids(tokens)[start:])
+        worker.store(self._cache, step.slot_mapping, self._prompts.ids(tokens)[start:])
         if worker.chance(0.9):
             seq.publish(len(tokens))
 
     def _read(self, worker: Worker, what: str, seq: kv.Sequence, tokens: Ids) -> None:
         slots = slots_of(seq.blocks, self._block_size)[: len(tokens)]
-        worker.read(what, self._cache, slots, self._ids(tokens))
-
-    def _ids(self, tokens: Ids) -> Ids:
-        """As in a model, a token's KV depends on all before it. An odd token's is noise."""
-        hashes: Ids = np.cumsum((tokens + 1) * self._factors[: len(tokens)])
-        return hashes >> 6 << 1 | tokens & 1
-
-    def _new_tokens(self, worker: Worker) -> Ids:
-        return _new_tokens(worker.rng, 1, self._block_size)[
-            0, : worker.between(1, self._block_size)
-        ]
-
-
-def _new_tokens(rng: np.random.Generator, num_blocks: int, block_size: int) -> Ids:
-    return new_ids(rng, num_blocks, block_size) % 2**31
+        worker.read(what, self._cache, slots, self._prompts.ids(tokens))

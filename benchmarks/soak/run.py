@@ -21,6 +21,7 @@ import kvcuda as kv
 from .churn import Churn
 from .content import Content
 from .gauges import MIN_SAMPLES, make_gauges, sample
+from .groups import Groups
 from .offload import Offload
 from .prefix import Prefix
 from .slots import Slots
@@ -33,6 +34,8 @@ PARTS: dict[str, Callable[[Setting], Scene]] = {
     "slots": Slots,
     "prefix": Prefix,
     "packed-prefix": partial(Prefix, packed=True),
+    "groups": Groups,
+    "packed-groups": partial(Groups, packed=True),
     "transfer": Transfer,
 }
 SCENES = PARTS | {"churn": partial(Churn, scenes=PARTS)}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import kvcuda as kv
 
-from .content import Content, Ids
+from .content import Content, Heads, Ids
 
 T = TypeVar("T")
 
@@ -66,6 +66,10 @@ class Worker:
     def pick(self, *options: T) -> T:
         return options[self.between(0, len(options) - 1)]
 
+    def count_if(self, happened: bool, what: str) -> None:
+        if happened:
+            self.counts[what] += 1
+
     def own_blocks(self, num_blocks: int, count: int) -> Ids:
         """Some of this thread's part of a cache, consecutive or scattered."""
         own = np.arange(num_blocks).reshape(THREADS, -1)[self.index]
@@ -82,9 +86,10 @@ class Worker:
         self.counts["abandoned"] += 1
 
     def store(
-        self, cache: kv.PagedCache, slots: Ids | kv.ndarray, ids: Ids, heads: slice = ALL
+        self, cache: kv.PagedCache, slots: Ids | kv.ndarray, ids: Ids, heads: Heads = ALL
     ) -> None:
-        for layer, (k, v) in enumerate(self._content.rows(ids, heads).view(cache.spec.dtype)):
+        rows = self._content.rows(ids, heads)[: cache.spec.num_layers]
+        for layer, (k, v) in enumerate(rows.view(cache.spec.dtype)):
             cache.store(layer, k, v, slots, stream=self.stream)
         self.counts["stores"] += 1
 
@@ -92,13 +97,13 @@ class Worker:
         self,
         what: str,
         cache: kv.PagedCache,
-        slots: Ids,
+        slots: Ids | kv.ndarray,
         ids: Ids,
         arrival: Callable[[int], Any] | None = None,
-        heads: slice = ALL,
+        heads: Heads = ALL,
     ) -> None:
         """Expect these tokens in these slots. Each layer waits for its `arrival`."""
-        expected = self._content.rows(ids, heads)
+        expected = self._content.rows(ids, heads)[: cache.spec.num_layers]
         found = kv.empty(expected.shape, cache.spec.dtype, device=cache.device)
         for layer in range(cache.spec.num_layers):
             if arrival:
