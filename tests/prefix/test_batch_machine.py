@@ -177,9 +177,12 @@ class BatchMachine(RuleBasedStateMachine):
     def rush_hour(self, seed):
         """Hypothesis seldom strings enough calls together to fill the cache by itself."""
         dice = random.Random(seed)
+        self.let_go()  # Many of these would fill a held stream's queue.
         pick, any_row = dice.choice, lambda: dice.randrange(ROWS)
-        for _ in range(12):
+        for turn in range(12):
             side = pick([0, 0, 0, 1])
+            if turn == 9 and seed % 2:
+                self.stall(side)
             self.open(side, prompt(dice.choices("ab", k=dice.randint(1, 4))) + pick(ENDINGS))
             self.poll(side, wait=not self.held and dice.random() < 0.5)
             moves = [
