@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libcpp.deque cimport deque as Deque
 from libcpp.vector cimport vector
 
 from ..core._stream cimport Event
@@ -17,12 +18,21 @@ cdef struct Entry:
     char named
     char frozen  # It has been published, so its holders must copy it to write.
     char kept  # A hit is expected to need it, so `discard` spares it.
-    char foreign  # Its bytes are still those of another group's blocks.
+    char foreign  # Its bytes may be those of another group's blocks.
+
+
+cdef inline int32_t pop(Deque[int32_t]& freed, bint oldest) noexcept:
+    cdef int32_t item = freed.front() if oldest else freed.back()
+    if oldest:
+        freed.pop_front()
+    else:
+        freed.pop_back()
+    return item
 
 
 cdef class Allocator:
     cdef int64_t available(self, int group) noexcept
-    cdef int32_t take(self, int group) except -1
+    cdef int32_t take(self, int group, bint oldest) except -1
     cdef void free(self, int group, int32_t slot) noexcept
     cdef void count_in_use(self, int group, int32_t slot, int change) noexcept
 
@@ -31,7 +41,7 @@ cdef class Allocator:
 cdef class Ledger:
     cdef Policy policy
     cdef vector[Entry] entries
-    cdef vector[int32_t] unused  # Slots with no key and no reference. The last goes first.
+    cdef Deque[int32_t] unused  # Slots with no key and no reference, in the order they were freed.
     cdef int64_t num_cached  # Slots with a key and no reference.
     cdef dict index  # Slots by key.
     cdef list keys  # By slot.
@@ -86,9 +96,9 @@ cdef class Claim:
     cdef void add(self, int32_t slot) noexcept
     cdef int await_(self, arrival) except -1
     cdef bint add_filled(self, int32_t slot, bint early) except -1
-    cdef int32_t take_one(self) except -1
+    cdef int32_t take_one(self, bint oldest) except -1
     cpdef Py_ssize_t match(self, list keys, Py_ssize_t start=*, stop=*, bint early=*) except -1
-    cpdef take(self, int64_t count)
+    cpdef take(self, int64_t count, bint oldest=*)
     cpdef count_hits(self)
     cpdef refresh(self)
     cpdef release(self, Event event=*)

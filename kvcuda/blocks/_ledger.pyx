@@ -37,7 +37,7 @@ cdef class Allocator:
         """How many slots the group could take, evicting from any group."""
         return 0
 
-    cdef int32_t take(self, int group) except -1:
+    cdef int32_t take(self, int group, bint oldest) except -1:
         """One of those, with no key and no reference."""
         raise NotImplementedError
 
@@ -255,7 +255,10 @@ cdef class Ledger:
         for slot in doomed:
             if self.entries.at(slot).named:
                 self.evict(slot)
-        self.unused = [kept for kept in self.unused if kept not in doomed]
+        left = [kept for kept in self.unused if kept not in doomed]
+        self.unused.clear()
+        for slot in left:
+            self.unused.push_back(slot)
         self.size -= len(doomed)
 
     cdef int name(self, int32_t slot, key, uint64_t tag, int32_t parent, filler) except -1:
@@ -464,21 +467,24 @@ cdef class Claim:
         self.add(slot)
         return True
 
-    cpdef take(self, int64_t count):
-        """Add slots that have no key, evicting if there are too few."""
+    cpdef take(self, int64_t count, bint oldest=False):
+        """Add slots that have no key, evicting if there are too few.
+
+        Those that were freed last go first, or with `oldest` those least likely to have a fence.
+        """
         ledger = self.owner()
         if count > (free := ledger.num_available()):
             message = f"{count:,} slots are needed, and {free:,} are idle"
             raise CacheFullError(message, needed=count, free=free, can_retry=count <= ledger.size)
         for _ in range(count):
-            self.take_one()
+            self.take_one(oldest)
 
-    cdef int32_t take_one(self) except -1:
+    cdef int32_t take_one(self, bint oldest) except -1:
         """Like `take`, for a caller who has checked that there is room."""
         cdef int32_t slot
         ledger = self.owner()
         if ledger.allocator is not None:
-            slot = ledger.allocator.take(ledger.group)
+            slot = ledger.allocator.take(ledger.group, oldest)
         else:
             if not ledger.num_idle():
                 ledger.cut_loose()
@@ -486,8 +492,7 @@ cdef class Claim:
                 raise RuntimeError("a slot was taken from a full ledger: a bug in kvcuda")
             if ledger.unused.empty():
                 ledger.evict(ledger.policy.choose())
-            slot = ledger.unused.back()
-            ledger.unused.pop_back()
+            slot = pop(ledger.unused, oldest)
         self.add(slot)
         if ledger.fences[slot] is not None:
             for event in <tuple>ledger.fences[slot]:

@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
+from libcpp.deque cimport deque
 from libcpp.set cimport set
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
@@ -32,7 +33,8 @@ cdef class UnitAllocator(Allocator):
     cdef Policy policy
     cdef vector[Unit] units
     cdef vector[Share] shares  # By group.
-    cdef vector[int32_t] empty, stale
+    cdef deque[int32_t] empty  # Units that no group has, in the order they were freed.
+    cdef vector[int32_t] stale
     cdef readonly int64_t unit_bytes
     cdef int64_t num_busy_units
     cdef int64_t reserved_units  # Idle units that the groups which take next will need.
@@ -44,5 +46,5 @@ cdef class UnitAllocator(Allocator):
     cdef void mark_stale(self, int32_t index) noexcept
     cdef void rank_stale(self) noexcept
     cdef int32_t pop_free(self, int group, int32_t index) noexcept
-    cdef int lend(self, int group) except -1
+    cdef int lend(self, int group, int32_t index) except -1
     cdef int evict_unit(self, int32_t index) except -1

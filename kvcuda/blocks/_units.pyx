@@ -10,6 +10,7 @@ cimport cython
 from cython.operator cimport dereference
 
 from ..core._stream cimport Event
+from ._ledger cimport pop
 from ._policy cimport new_policy
 
 cdef enum:
@@ -27,7 +28,8 @@ cdef class UnitAllocator(Allocator):
         self.unit_bytes = units.unit_bytes
         self.policy = new_policy(policy, num_units * max(units.blocks_per_unit))
         self.units.resize(num_units, Unit(-1, 0, 0, -1, 0, False))
-        self.empty = range(num_units - 1, -1, -1)
+        for index in range(num_units):
+            self.empty.push_front(index)
         self.shares.resize(len(units.blocks_per_unit))
         ledgers = []
         for group in range(self.shares.size()):
@@ -85,7 +87,7 @@ cdef class UnitAllocator(Allocator):
             self.empty.push_back(index)
         self.mark_stale(index)
 
-    cdef int32_t take(self, int group) except -1:
+    cdef int32_t take(self, int group, bint oldest) except -1:
         cdef Ledger ledger
         cdef int32_t victim, index
         cdef double evicted_units = 0
@@ -104,7 +106,7 @@ cdef class UnitAllocator(Allocator):
             if must_pack:
                 self.evict_unit(dereference(share.with_spare.begin()).second)
             elif not self.empty.empty():
-                self.lend(group)
+                self.lend(group, pop(self.empty, oldest))
             else:
                 victim = self.policy.choose()
                 for ledger in reversed(self.ledgers):
@@ -133,23 +135,24 @@ cdef class UnitAllocator(Allocator):
                 ledger.remove_family(slot, True)
         return 0
 
-    cdef int lend(self, int group) except -1:
+    cdef int lend(self, int group, int32_t index) except -1:
         """Give the group an empty unit. Its slots inherit the fences of those that were there."""
-        cdef int32_t slot, index = self.empty.back()
+        cdef int32_t slot
         cdef Ledger ledger = self.ledgers[group], last
         share, unit = &self.shares[group], &self.units[index]
         cdef int32_t first = share.first_slot + index * share.per_unit, count = share.per_unit
-        self.empty.pop_back()
         for slot in range(count):  # So that they are taken in the order of memory.
             share.free_slots[<int64_t>index * count + slot] = first + count - 1 - slot
         cdef int previous = unit.owner
         unit.owner, unit.num_free = group, count
         self.mark_stale(index)
-        if previous in (-1, group):
+        if previous == group:
+            return 0
+        for slot in range(first, first + count):  # At a first use too: a warm-up may have run.
+            ledger.entries[slot].foreign = True
+        if previous < 0:
             return 0
 
-        for slot in range(first, first + count):
-            ledger.entries[slot].foreign = True
         last, share = self.ledgers[previous], &self.shares[previous]
         cdef dict inherited = {}
         for slot in range(share.per_unit):

@@ -67,6 +67,7 @@ cdef class BlockTable:
     # What a Batch uses: `commit` in three parts, so that it can check before it changes anything.
     cdef Step new_step(self, int64_t size, pad_rows, pad_tokens)
     cdef int check_tokens(self, Step step, int64_t num_tokens) except -1
+    cdef int wait_for_queue(self) except -1
     cdef Event launch(self, const vector[int32_t]* batch, Step step, Stream stream)
     cdef void set_row(
         self, int32_t name, int32_t first, const vector[int32_t]& blocks, int32_t unchanged

@@ -218,11 +218,13 @@ cdef class BlockTable:
             self.committer = 0
             self.committing.unlock()
 
+    cdef int wait_for_queue(self) except -1:
+        return (<Event>self.in_flight[0]).join() if len(self.in_flight) >= MAX_AHEAD else 0
+
     cdef int make_room(self, Stream stream) except -1:
         """Order this commit after the last one, on whatever stream, and bound those in flight."""
         cdef Py_ssize_t finished = 0
-        if len(self.in_flight) >= MAX_AHEAD:
-            (<Event>self.in_flight[0]).join()
+        self.wait_for_queue()
         while finished < len(self.in_flight) and (<Event>self.in_flight[finished]).retired:
             finished += 1
         if finished:

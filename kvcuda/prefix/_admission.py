@@ -56,17 +56,17 @@ class Admission:
         self.seq, self._tiers, self._deadline, self._after = seq, tiers, deadline, after
         chain = seq._chain
         self._hits = Hits(tiers.groups, chain.keys, chain.deepest_hit)
-        self._cap = self._ceiling = self._hits.limit  # For good, and for this poll's rounds.
+        self._deepest = self._hits.limit  # Damage and a lack of room lower it.
+        self._deepest_now = self._deepest  # So do the other ranks, until the next poll.
         self._junction = self._from_host = self._from_disk = 0
         self._target = 0  # The depth that is being loaded.
         self._found: list[Claim] = []  # What the device already has for that.
         self.parts: list[Part] = []
         self._search: Future[OnDisk] | None = None
-        self.is_decided = False
+        self._has_searched = self.is_decided = False
         self._match_device()
-        if tiers.disk and tiers.reader and self._hits.longest(True, self._depth) < self._cap:
-            search = partial(self._hits.search_disk, tiers.disk, self._hits.chain_depth(True))
-            self._search = tiers.reader.start_search(search)
+        if tiers.disk and self._hits.longest(True, self._depth) < self._deepest:
+            self._start_search()
 
     @property
     def _depth(self) -> int:
@@ -80,13 +80,13 @@ class Admission:
 
     def begin_poll(self) -> None:
         """Decide what needs no agreement."""
-        self._ceiling = self._cap
+        self._deepest_now = self._deepest
         if self.seq._tenure.ended or self.seq._generation != self._tiers.generation:
             self._stop_loading()
             self.is_decided = True
         elif not self.parts:
             self._match_device()
-            self.is_decided = self._depth >= self._cap or not self._tiers.has_slower_tiers
+            self.is_decided = self._depth >= self._deepest or not self._tiers.has_slower_tiers
 
     def report(self) -> Report:
         in_time = time.monotonic() < self._deadline
@@ -100,7 +100,9 @@ class Admission:
             else:
                 self._hits.on_disk = self._search.result()
             self._search = None
-        longest = self._hits.longest(True, self._depth, self._ceiling)
+        longest = self._hits.longest(True, self._depth, self._deepest_now)
+        if longest < self._deepest_now:  # The host may have lost what made a search needless.
+            self._start_search()
         return Report(
             in_time, not self._search, longest, -longest, self._hits.chain_depth(True), 0, 0
         )
@@ -110,21 +112,21 @@ class Admission:
 
         `loading` has the first key of each load under way. Another of the same waits for that one.
         """
-        if self.seq._tenure.ended:  # Another thread has closed it since `begin_poll`.
+        if self.seq._tenure.ended:  # Another thread has closed it during this poll.
             return False
         if self.parts:
             if agreed.in_time and agreed.arrived < agreed.reachable:
                 return False
             loading -= self.first_keys()
             self._end_load(agreed)
-            self.is_decided = not agreed.in_time or self._depth >= self._cap
+            self.is_decided = not agreed.in_time or self._depth >= self._deepest
             return not self.is_decided
         self._junction = max(self._junction, agreed.chain_depth)
         if not agreed.in_time or agreed.longest <= self._depth:
             self.is_decided = bool(agreed.searched or not agreed.in_time)
             return False
         if agreed.longest != -agreed.minus_longest:  # The others may lack its window or its state.
-            self._ceiling = agreed.longest
+            self._deepest_now = agreed.longest
             return True
         return self._start_load(agreed.longest, loading)
 
@@ -149,6 +151,12 @@ class Admission:
             else:
                 copies.add_hit(blocks, chain, depth, self._from_disk > 0)
             copies.send(tiers.idle_stream, after)
+
+    def _start_search(self) -> None:
+        disk, reader = self._tiers.disk, self._tiers.reader
+        if disk and reader and not self._has_searched:
+            search = partial(self._hits.search_disk, disk, self._hits.chain_depth(True))
+            self._search, self._has_searched = reader.start_search(search), True
 
     def _match_device(self) -> None:
         if (depth := self._hits.longest(False, self._depth)) > self._depth:
@@ -183,8 +191,8 @@ class Admission:
         if not tiers.room.fits(counts):
             self._release(found)
             too_deep = bisect_left(range(depth), True, self._depth + 1, key=self._lacks_room)
-            self._cap = self._ceiling = too_deep - 1
-            self.is_decided = self._depth >= self._cap
+            self._deepest = self._deepest_now = too_deep - 1
+            self.is_decided = self._depth >= self._deepest
             return not self.is_decided
         self._target, self._found = depth, found
         tenure.claims.extend(found)
@@ -192,7 +200,7 @@ class Admission:
             tiers.room.start_taking(group.index, counts)
             if positions:
                 tenure.claims.append(blocks := group.ledger.claim())
-                blocks.take(len(positions))
+                blocks.take(len(positions), oldest=True)  # The steps may still be using others.
                 wanted, after = [keys[at] for at in positions], [self._after, *blocks.arrivals]
                 load = Load(tiers, group, wanted, blocks.slots(), after, tenure)
                 self.parts.append(Part(positions, blocks, load))
@@ -212,7 +220,7 @@ class Admission:
                 for at in part.positions[:count]:
                     _name(part.blocks.split(0, 1), [chain.keys[at]], 0, chain.tags[at : at + 1])
         if agreed.reachable < self._target:
-            self._cap = self._ceiling = agreed.reachable
+            self._deepest = self._deepest_now = agreed.reachable
         self._stop_loading()
         self._match_device()
         from_disk = min(from_disk, self._depth - before)

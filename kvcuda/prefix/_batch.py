@@ -108,10 +108,10 @@ class Batch(BatchOps):
             return []
         while not self._advance(waiting) and wait:
             time.sleep(POLL_SECONDS)
-        decided = [each for each in waiting if each.is_decided]
-        ready = [each for each in decided if not each.seq._tenure.ended]
         with self._tiers.lock:
             self._tiers.require_open()
+            self._catch_up()
+            ready = [each for each in waiting if each.is_decided and not each.seq._tenure.ended]
             for each in ready:
                 each.begin_running()
             self._waiting = [each for each in self._waiting if not each.is_decided]

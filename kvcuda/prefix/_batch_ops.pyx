@@ -12,10 +12,10 @@ from ..core._integers cimport read_int, read_ints
 from ..core._stream cimport Event, Stream
 from ..paged._step cimport Step
 from ..paged._table cimport MAX_COUNT, BlockTable, default_max_tokens
-from ._batch_sequence cimport BatchSequence
+from ._batch_sequence cimport NEVER_CURRENT, BatchSequence
 from ._chain cimport Chain
 from ._groups cimport Group, GroupBlocks
-from ._plan cimport Plan
+from ._plan cimport COUNTS, ROWS, STARTS, Plan
 from ._room cimport Room
 from ._sequence cimport Sequence
 from ._update cimport Update
@@ -87,8 +87,8 @@ cdef class BatchOps:
         """How many of the leading sequences `commit` could take now. It changes nothing."""
         plan = self.read_step(starts, counts)
         with self.lock:
-            self.check_step(plan, seqs)
             self.reap()
+            self.check_step(plan, seqs)
             plan.make(self.room, self.block_size, self.max_tokens, False)
         return plan.num_fitting
 
@@ -101,11 +101,12 @@ cdef class BatchOps:
         cdef BlockTable table
         plan = self.read_step(starts, counts)
         self._require_stream("commit()")
+        (<BlockTable>self.tables[-1]).wait_for_queue()  # Now, so that no other thread waits too.
         with self.lock:
+            self._catch_up()
             self.check_step(plan, seqs)
             steps = [table.new_step(len(plan.seqs), pad_rows, pad_tokens) for table in self.tables]
             (<BlockTable>self.tables[0]).check_tokens(steps[0], plan.num_tokens)
-            self._catch_up()
             plan.make(self.room, self.block_size, self.max_tokens, True)
             self.carry_out(plan, steps)
         cdef Step step = steps[0]
@@ -120,8 +121,8 @@ cdef class BatchOps:
         update = Update(self.groups, self.tiers.writer, self.stream)
         for i in range(len(plan.seqs)):
             seq = <BatchSequence>plan.seqs[i]
-            update.start_at(seq, plan.batch[1][i], generation)
-            seq.end = seq.start + plan.batch[2][i]
+            update.start_at(seq, plan.batch[STARTS][i], generation)
+            seq.end = seq.start + plan.batch[COUNTS][i]
         try:
             update.publish_windows()
             update.give_up(plan)
@@ -137,7 +138,7 @@ cdef class BatchOps:
                 event = (<BlockTable>self.tables[i]).launch(plan.batch, steps[i], self.stream)
         except BaseException:  # Only the device can have failed. What they hold is in doubt.
             for seq in plan.seqs:
-                seq._generation = -1
+                seq._generation = NEVER_CURRENT
             raise
         return update.finish(event)
 
@@ -157,6 +158,7 @@ cdef class BatchOps:
         self._require_stream("publish()")
         with self.lock:
             self._catch_up()
+            seq.require_ready()
             update = Update(self.groups, self.tiers.writer, self.stream)
             update.at_checkpoint = True
             update.start_at(seq, start, self.tiers.generation)
@@ -173,6 +175,7 @@ cdef class BatchOps:
         self._require_stream("fork()")
         with self.lock:
             self._catch_up()
+            parent.require_ready()
             for theirs in parent._groups:
                 needed.push_back(theirs.group.is_state & parent.has_state)
                 held.push_back(theirs.claim.held.size())
@@ -204,6 +207,8 @@ cdef class BatchOps:
         tenure = Tenure(self.stream.timeline, self.stream, "open()")
         claims = [group.ledger.new_claim() for group in self.groups]
         seq.setup(self.tiers, tenure, chain, generation, claims)
+        for blocks in seq._groups:
+            (<GroupBlocks>blocks).pins_copies = True
         seq.batch, seq.is_stale = self, True
         seq.row, seq.free_rows = self.free_rows.pop(), self.free_rows
         return seq
@@ -226,6 +231,8 @@ cdef class BatchOps:
 
     @cython.final
     cdef int reap(self) except -1:
+        if self.tiers.closing:
+            self.tiers.end_closed()
         end_postponed()
         for ledger in self.room.ledgers:
             (<Ledger>ledger).reap(False)
@@ -243,8 +250,8 @@ cdef class BatchOps:
     cdef Plan read_step(self, starts, counts):
         self.require_open()
         cdef Plan plan = Plan.__new__(Plan)
-        read_ints(starts, "starts", 0, MAX_COUNT, plan.batch[1])
-        read_ints(counts, "counts", 0, MAX_COUNT, plan.batch[2])
+        read_ints(starts, "starts", 0, MAX_COUNT, plan.batch[STARTS])
+        read_ints(counts, "counts", 0, MAX_COUNT, plan.batch[COUNTS])
         return plan
 
     @cython.final
@@ -252,15 +259,15 @@ cdef class BatchOps:
         cdef BatchSequence seq
         cdef int64_t i, start, end, most = self.max_blocks * self.block_size
         plan.seqs = self.read_sequences(seqs)
-        if not <size_t>len(plan.seqs) == plan.batch[1].size() == plan.batch[2].size():
+        if not <size_t>len(plan.seqs) == plan.batch[STARTS].size() == plan.batch[COUNTS].size():
             raise ValueError(
                 f"seqs, starts and counts must be equally long, not {len(plan.seqs)}, "
-                f"{plan.batch[1].size()} and {plan.batch[2].size()}"
+                f"{plan.batch[STARTS].size()} and {plan.batch[COUNTS].size()}"
             )
-        plan.batch[0].resize(len(plan.seqs))
+        plan.batch[ROWS].resize(len(plan.seqs))
         for i in range(len(plan.seqs)):
-            seq, start = <BatchSequence>plan.seqs[i], plan.batch[1][i]
-            end = start + plan.batch[2][i]
+            seq, start = <BatchSequence>plan.seqs[i], plan.batch[STARTS][i]
+            end = start + plan.batch[COUNTS][i]
             if not seq.start <= start <= seq.end:
                 check_start(seq, start, f"starts[{i}]")
             if end > most:
@@ -268,7 +275,7 @@ cdef class BatchOps:
                     f"seqs[{i}] would reach {end} tokens, but max_blocks={self.max_blocks} "
                     f"blocks hold {most}"
                 )
-            plan.batch[0][i] = seq.row
+            plan.batch[ROWS][i] = seq.row
             plan.num_tokens += end - start
         return 0
 
@@ -288,7 +295,7 @@ cdef class BatchOps:
                     raise TypeError(f"seqs[{i}] must be a Sequence, not {type(listed[i])}")
                 raise ValueError(f"seqs[{i}] is not of this batch, but of another or of none")
             seq = <BatchSequence>listed[i]
-            if seq.row < 0:
+            if seq.is_closed:
                 raise ValueError(f"seqs[{i}] is closed")
             if not seq.is_ready:
                 raise ValueError(f"seqs[{i}] is not ready: poll() has not returned it yet")

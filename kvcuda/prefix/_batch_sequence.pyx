@@ -15,6 +15,12 @@ cdef class BatchSequence(Sequence):
         self.leave_row()
 
     @property
+    def blocks(self):
+        """Its block ids by position, in the first group. Padding stands for those given up."""
+        cdef GroupBlocks blocks = self._groups[0]
+        return [blocks.group.pad] * blocks.first + blocks.claim.slots()
+
+    @property
     def stops(self):
         """The positions at which a chunk should end, so that recurrent states are saved."""
         if not any([(<GroupBlocks>blocks).group.is_state for blocks in self._groups]):
@@ -46,11 +52,24 @@ cdef class BatchSequence(Sequence):
 
     def close(self):
         """Give the row and the blocks up. It publishes nothing, and may be called again."""
-        if self.row >= 0:
-            if self.num_published > self._num_found and self._generation == self.tiers.generation:
-                self.tiers.note_end(self._chain, self.num_published)
-            self.leave_row()
-            Sequence.close(self)
+        if self.is_closed:
+            return
+        self.is_closed, tiers = True, self.tiers
+        tiers.closing.append(self)
+        # The lock's holder may be using this sequence, or be what a destructor has interrupted.
+        # Every call ends the queued sequences first, so it makes no difference who does.
+        if tiers.lock.acquire(blocking=False):
+            try:
+                tiers.end_closed()
+            finally:
+                tiers.lock.release()
+
+    def _end(self):
+        """The rest of `close`. Needs the lock."""
+        if self.num_published > self._num_found and self._generation == self.tiers.generation:
+            self.tiers.note_end(self._chain, self.num_published)
+        self.leave_row()
+        Sequence.close(self)
 
     def _hold_hit(self, int64_t depth):
         """Hold what a hit of `depth` needs, all of which the device has. Needs the lock."""
@@ -80,6 +99,8 @@ cdef class BatchSequence(Sequence):
 
     cdef int require_ready(self) except -1:
         self.require_open()
+        if self.is_closed:
+            raise ValueError("the sequence is closed")
         if not self.is_ready:
             raise ValueError("the sequence is not ready: poll() has not returned it yet")
         return 0

@@ -179,6 +179,7 @@ class PrefixCache:
             )
         with self._tiers.lock:
             self._tiers.require_open()
+            self._tiers.reap()  # So that the order of free blocks does not depend on who did last.
             self._model, self._digest = model, digest
             self._tiers.generation += 1
             self._tiers.ends.clear()

@@ -19,9 +19,8 @@ cdef class Group:
 cdef class GroupBlocks:
     cdef readonly Group group
     cdef readonly Claim claim  # Its blocks on the device, from position `first` on; or its state.
-    cdef Claim pin  # Its chain's copies in the host tier, while it runs in a Batch.
+    cdef bint pins_copies  # As it does in a Batch.
+    cdef Claim pin  # Its chain's copies in the host tier.
     cdef int64_t first
-    cdef int64_t unchanged  # Its row of the table has the right ids before this position.
+    cdef int64_t unchanged  # Its table row or its list has the right ids before this position.
     cdef int64_t num_discarded  # A window's blocks before this position are no longer its concern.
-
-    cpdef unpin(self)

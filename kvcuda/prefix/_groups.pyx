@@ -82,9 +82,3 @@ cdef class GroupBlocks:
 
     def __cinit__(self, Group group not None, Claim claim not None):
         self.group, self.claim = group, claim
-
-    cpdef unpin(self):
-        """Let the host evict its chain, which has been in use until now. It needs no lock."""
-        if self.pin is not None:
-            self.pin.refresh()
-            self.pin.release()

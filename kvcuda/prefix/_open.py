@@ -58,7 +58,6 @@ def open_sequence(tiers: Tiers, chain: Chain, generation: int, stream: StreamLik
                 copies.send(
                     tiers.idle_stream, [tenure.stream.record()] if depth > in_memory else []
                 )
-                blocks.unpin()
         on_error.pop_all()
     return seq
 

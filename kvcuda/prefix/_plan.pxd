@@ -8,6 +8,10 @@ from ._groups cimport GroupBlocks
 from ._room cimport Room
 
 
+cdef enum:
+    ROWS, STARTS, COUNTS  # The parts of `Plan.batch`, as a BlockTable takes them.
+
+
 # What a step does to one sequence's blocks in one group. Positions count blocks, and
 # a state is block 0.
 cdef struct Change:
@@ -27,7 +31,7 @@ cdef struct Leavers:
 @cython.final
 cdef class Plan:
     cdef list seqs
-    cdef vector[int32_t] batch[3]  # Rows, starts and counts.
+    cdef vector[int32_t] batch[3]
     cdef int64_t num_tokens, num_fitting
     cdef vector[Change] changes
     cdef vector[int64_t] needed  # Blocks, by group.

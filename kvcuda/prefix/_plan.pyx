@@ -34,7 +34,7 @@ cdef class Plan:
                         changed |= self.plan_state(index, seq, blocks)
                     else:
                         changed |= self.plan_pages(index, blocks, block_size)
-                tokens += self.batch[2][index]
+                tokens += self.batch[COUNTS][index]
                 if changed and not raising:
                     fits = room.fits(self.needed)
                 if fits and tokens <= max_tokens:
@@ -47,7 +47,8 @@ cdef class Plan:
 
     @cython.cdivision(True)
     cdef bint plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept:
-        cdef uint32_t start = self.batch[1][index], count = self.batch[2][index], size = block_size
+        cdef uint32_t start = self.batch[STARTS][index], count = self.batch[COUNTS][index]
+        cdef uint32_t size = block_size
         cdef const int32_t* held = blocks.claim.held.data() - blocks.first  # By position.
         cdef int32_t at, had = blocks.first + blocks.claim.held.size()
         cdef Change change = Change(index, blocks.group.index, 0, 0, 0, False)
@@ -70,7 +71,11 @@ cdef class Plan:
         return True
 
     cdef bint plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept:
-        """A first commit takes the live state. With a hit of its own, it can do without room."""
+        """A first commit takes one slot, for the live state.
+
+        It needs none if only this sequence holds the saved state of its hit, since that can become
+        the live one.
+        """
         if seq.has_state:
             return False
         cdef Change change = Change(index, blocks.group.index, 0, 0, 1, False)
@@ -78,7 +83,8 @@ cdef class Plan:
             saved, change.copies = blocks.claim.held[0], True
             self.leave(blocks, saved, False, True)
             gone = self.leavers[name_of(change.group, saved)].as_sharers
-            change.end = blocks.group.ledger.entries[saved].holders > gone
+            if blocks.group.ledger.entries[saved].holders == gone:
+                change.end = 0
         self.needed[change.group] += change.end
         self.changes.push_back(change)
         return True
@@ -101,7 +107,7 @@ cdef class Plan:
             self.room.suppose_free(blocks.group.index, block)
 
     cdef vector[int64_t] count_kept(self) noexcept:
-        """By group, the distinct blocks that the step's sequences hold while it takes new ones."""
+        """By group, the distinct blocks that the step's sequences would hold in an empty cache."""
         cdef unordered_map[int64_t, Change] changes
         cdef unordered_set[int64_t] seen
         cdef vector[int64_t] counts = vector[int64_t](self.needed.size())
@@ -115,7 +121,11 @@ cdef class Plan:
                 first, end = blocks.first, blocks.first + blocks.claim.held.size()
                 if changes.count(name_of(group, index)):
                     change = changes[name_of(group, index)]
-                    first, end = change.first, change.kept + change.copies
+                    first, end = change.first, change.kept
+                    # Alone, it would write to a copy's source in place, unless that is published.
+                    if change.copies and not blocks.group.is_state:
+                        source = blocks.claim.held[end - blocks.first]
+                        end += blocks.group.ledger.entries[source].frozen
                 for at in range(first, end):
                     block = blocks.claim.held[at - blocks.first]
                     counts[group] += seen.insert(name_of(group, block)).second

@@ -53,7 +53,7 @@ cdef class Room:
 
     cdef object refusal(self, const vector[int64_t]& needed, const vector[int64_t]& held):
         """The error for a call that does not fit, whose own sequences keep `held` blocks."""
-        cdef int64_t wanted, free, whole = 0
+        cdef int64_t wanted = 0, free = 0, size = 0, whole = 0
         cdef bint can_retry = True
         cdef Ledger ledger
         where = ""

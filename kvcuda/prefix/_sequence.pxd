@@ -15,6 +15,7 @@ cdef class Sequence:
     cdef public int64_t _num_found  # In blocks.
     cdef int64_t num_published  # Likewise. Its hit counts.
     cdef Event last_publish
+    cdef list listed  # What `blocks` gave last, since copying a list is quicker than making one.
     cdef dict __dict__
     cdef object __weakref__
 

@@ -29,6 +29,7 @@ cdef class Sequence:
     cdef int setup(self, tiers, Tenure tenure, Chain chain, int64_t generation, claims) except -1:
         self.tiers, self._tenure, self._chain, self._generation = tiers, tenure, chain, generation
         self._groups = tuple(map(GroupBlocks, tiers.groups, claims))
+        self.listed = []
         tenure.claims += claims
         return 0
 
@@ -43,9 +44,11 @@ cdef class Sequence:
 
     @property
     def blocks(self):
-        """Its block ids by position, in the first group. Padding stands for those given up."""
-        cdef GroupBlocks blocks = self._groups[0]
-        return [blocks.group.pad] * blocks.first + blocks.claim.slots()
+        """The block ids for all its tokens."""
+        blocks = self.only_group()
+        self.listed[blocks.unchanged:] = blocks.claim.slots(blocks.unchanged)
+        blocks.unchanged = len(self.listed)
+        return self.listed.copy()
 
     @property
     def stops(self):
@@ -97,12 +100,14 @@ cdef class Sequence:
         shared = max(self.num_published, self._num_found) * size
         if (count := read_int(num_tokens, "num_tokens", 0, self.num_tokens)) < shared:
             raise ValueError(f"num_tokens is {count}, but the first {shared} are published")
-        claim, stream = self.only_group().claim, self._tenure.stream
+        blocks, stream = self.only_group(), self._tenure.stream
+        claim = blocks.claim
         if (kept := (count + size - 1) // size) < len(claim):
             stream._refuse_capture("truncate()")
             with self.tiers.lock:
                 event = self._tenure.record()
                 claim.split(kept).release(event)
+            blocks.unchanged = min(blocks.unchanged, kept)
         self._chain.truncate(count)
 
     def publish(self, num_tokens):
@@ -128,11 +133,8 @@ cdef class Sequence:
                 blocks.group.ledger.entries[blocks.claim.held[i]].frozen = True
             self._name_blocks(end)
             copies = WriteThrough(blocks.group, tiers.writer)
-            try:
-                copies.add_chain(blocks, self._chain, min(first_new, end), end)
-                copies.send(stream, [self.last_publish])
-            finally:
-                blocks.unpin()
+            copies.add_chain(blocks, self._chain, min(first_new, end), end)
+            copies.send(stream, [self.last_publish])
         self.num_published = end
 
     def _name_blocks(self, int64_t end):
@@ -173,7 +175,9 @@ cdef class Sequence:
         if not self._tenure.ended:
             for blocks in self._groups:
                 blocks.claim.refresh()
-                blocks.unpin()
+                if blocks.pin is not None:
+                    blocks.pin.refresh()
+                    blocks.pin.release()
             self._tenure.end()
 
     def __enter__(self):
@@ -210,4 +214,5 @@ cdef class Sequence:
             claim.split(last + 1).release()
             raise
         claim.split(last, last + 1).release(event)
+        blocks.unchanged = min(blocks.unchanged, last)
         return 0

@@ -26,6 +26,7 @@ from ._room import Room
 from ._write_through import WriteThrough
 
 if TYPE_CHECKING:
+    from ._batch_sequence import BatchSequence
     from ._sequence import Sequence
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class Tiers:
         self.tokens = dict.fromkeys(("device", "host", "disk", "missed"), 0)
         self.generation = 0  # Counts resets.
         self.closed = False
+        self.closing: deque[BatchSequence] = deque()  # Closed while the lock was taken.
         self.ends: deque[tuple[Chain, int]] = deque()  # Closed sequences, and their last depths.
         # For sequences outside a Batch, which never switch to a cached copy:
         self.first_open: Event | None = None
@@ -67,10 +69,15 @@ class Tiers:
 
     def reap(self) -> None:
         self.device._timeline.sweep()
+        self.end_closed()
         end_postponed()
         for group in self.groups:
             group.ledger.reap()
             group.host.ledger.reap()
+
+    def end_closed(self) -> None:
+        while self.closing:
+            self.closing.popleft()._end()
 
     def serve_batches(self, stream: Stream) -> None:
         """From now on streams wait for blocks, and the host never does. Needs the lock."""
@@ -90,12 +97,13 @@ class Tiers:
             self._recorder._count_tokens(tokens)
 
     def note_end(self, chain: Chain, depth: int) -> None:
-        """A sequence has closed, and its next turn would resume here. It needs no lock."""
+        """A sequence has closed, and its next turn would resume here. Needs the lock."""
         if not all(group.is_chain for group in self.groups):
             self.ends.append((chain, depth))
 
     def keep_ends(self) -> None:
         """Treat those depths as checkpoints, where the states there were saved. Needs the lock."""
+        self.end_closed()
         ends = [self.ends.popleft() for _ in range(len(self.ends))]
         for group in self.groups:
             if group.is_state:

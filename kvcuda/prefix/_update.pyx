@@ -6,6 +6,7 @@ Chains publish after the taking, since a switch to a cached copy can use room up
 
 cimport cython
 
+from ._batch_sequence cimport NEVER_CURRENT
 from ._chain cimport Chain
 from ._write_through cimport WriteThrough
 
@@ -142,7 +143,7 @@ cdef class Update:
 
     cdef int32_t take_one(self, GroupUpdate update, Claim claim, int32_t source) except -1:
         """A block that starts as a copy of `source`. With -1, it is zeroed where that matters."""
-        block = claim.take_one()
+        block = claim.take_one(False)
         entry = &update.group.ledger.entries[block]
         if source >= 0 or entry.foreign or update.group.is_state:
             update.sources.append(source)
@@ -206,7 +207,7 @@ cdef class Update:
                 first = max(blocks.first, blocks.group.first_needed(seq.num_published))
                 for at in range(max(first, self.old_depths[i]), seq.num_published):
                     if not self.share(seq, blocks, at):
-                        seq._generation = -1
+                        seq._generation = NEVER_CURRENT
                         break
                 if not blocks.group.is_chain:
                     self.discard_passed(seq, blocks)
@@ -214,7 +215,11 @@ cdef class Update:
         return 0
 
     cdef bint share(self, BatchSequence seq, GroupBlocks blocks, int64_t at) except -1:
-        """False if a fork has published the block for other tokens, so that a start was untrue."""
+        """Publish one block, and return whether that was possible.
+
+        It is not if a fork has published the same block for other tokens: one of the two has then
+        promised KV that it never computed.
+        """
         ledger, claim, key = blocks.group.ledger, blocks.claim, seq._chain.keys[at]
         cdef int32_t own = claim.held[at - blocks.first], cached = ledger.find(key), parent = -1
         if cached < 0:
@@ -263,7 +268,7 @@ cdef class Update:
                 copies.add_checkpoint(chain, depth, False)
             for i in range(self.old_depths.size() if update.group.is_chain else 0):
                 seq = <BatchSequence>self.publishers[i]
-                if seq._generation >= 0 and self.old_depths[i] < seq.num_published:
+                if seq._generation != NEVER_CURRENT and self.old_depths[i] < seq.num_published:
                     blocks = seq._groups[update.group.index]
                     copies.add_chain(blocks, seq._chain, self.old_depths[i], seq.num_published)
             copies.send(self.stream, [event])

@@ -21,19 +21,23 @@ cdef class WriteThrough:
     cpdef add_chain(self, GroupBlocks blocks, Chain chain, int64_t first_new, int64_t end):
         """A sequence's first `end` blocks. Those from `first_new` on were published just now.
 
-        The sequence pins what the host has of its chain. So it knows where to go on without a
-        search, and its tail is not evicted under it, to be copied again at its next block.
+        In a Batch, the sequence pins what the host has of its chain. So it knows where to go on
+        without a search, and its tail is not evicted only to be copied again with its next block.
         """
-        cdef Claim fresh
+        cdef Claim fresh, pin = blocks.pin
         cdef int64_t i, depth = 0
         if self.host_ledger.size:
-            if blocks.pin is None or blocks.pin.ledger is None:
-                blocks.pin = self.group.host.pin()
-            pin = blocks.pin
-            depth = pin.held.size()
-            while depth < end and (slot := self.host_ledger.find(chain.keys[depth])) >= 0:
-                pin.add(slot)
-                depth += 1
+            if not blocks.pins_copies:
+                pin, depth = self.host_ledger.new_claim(), self.host_ledger.depth(chain.keys, end)
+                if 0 < depth < end:
+                    pin.add(self.host_ledger.find(chain.keys[depth - 1]))
+            else:
+                if pin is None or pin.ledger is None:
+                    pin = blocks.pin = self.group.host.pin()
+                depth = pin.held.size()
+                while depth < end and (slot := self.host_ledger.find(chain.keys[depth])) >= 0:
+                    pin.add(slot)
+                    depth += 1
             if depth < end:
                 fresh = self.group.host.take(end - depth)
                 for i in range(<int64_t>fresh.held.size()):
@@ -61,7 +65,8 @@ cdef class WriteThrough:
         cdef Claim fresh
         cdef int64_t i
         ledger, host = self.group.ledger, self.group.host
-        cdef Claim on_host = self.host_ledger.new_claim()  # Or its later blocks might evict these.
+        # Hold what the host has of it, so that making room for the rest cannot evict that.
+        cdef Claim on_host = self.host_ledger.new_claim()
         for i in range(self.group.first_needed(depth), depth):
             on_host.match(chain.keys, i, i + 1, True)
         if is_hit:

@@ -66,6 +66,25 @@ def test_a_load_does_not_wait_for_the_steps_that_are_queued(s):
             assert server.load(prompt("abc")) == 3
 
 
+def test_a_load_prefers_free_blocks_that_no_queued_step_uses(s):
+    with Server(s, host=8) as server:
+        server.serve(prompt("abc"))
+        server.empty_device()
+        with hold(s):
+            server.run(server.admit(prompt("xyz"))).seq.close()
+            assert server.load(prompt("abc")) == 3
+
+
+def test_a_hit_that_the_host_loses_before_poll_comes_from_the_disk(s, tmp_path):
+    with Server(s, host=3, disk=tmp_path) as server:
+        server.serve(prompt("abc"))
+        server.empty_device()
+        running, request = server.admit(prompt("xyz")), server.open(prompt("abc"))
+        server.publish(server.run(running))
+        assert (server.poll(wait=True), request.seq.num_cached) == ([request], 3 * N)
+        assert server.hits == (0, 0, 3)
+
+
 def test_a_load_waits_for_the_last_user_of_its_blocks(s):
     with Server(s, blocks=4, host=8) as server:
         server.serve(prompt("abc"))
@@ -227,20 +246,29 @@ def test_blocks_published_one_at_a_time_are_written_together(host, tmp_path, mon
 @pytest.mark.parametrize("steps", [20_000, pytest.param(100_000, marks=pytest.mark.long)])
 def test_a_long_decode_writes_every_block_at_a_flat_cost(host, tmp_path, steps):
     spec, s = kv.CacheSpec(1, 1, 8, 32, "float16"), host.stream()
-    cache = kv.PagedCache(spec, width := steps // 32 + 2, device=host)
+    cache = kv.PagedCache(spec, 2 * (width := steps // 32 + 100), device=host)
     with kv.PrefixCache(cache, model="tiny@1", host_bytes=4 << 20, disk=tmp_path) as prefix:
-        batch = kv.Batch(prefix, 1, width, stream=s)
-        batch.open([0])
-        seqs, bursts = batch.poll(wait=True), []
-        for first in range(0, steps, 200):  # The host device runs its kernels between bursts.
+        batch = kv.Batch(prefix, 2, width, stream=s)
+        long, short = batch.open([0]), batch.open([1])
+        batch.poll(wait=True)
+
+        def burst(seq):
+            """The time of 200 steps. The host device runs their kernels afterwards."""
             began = time.thread_time()
-            for at in range(first, first + 200):
-                batch.commit(seqs, [at], [1])
-                batch.extend(seqs, [at])
-            bursts.append(time.thread_time() - began)
+            for at in range(seq.num_tokens - 1, seq.num_tokens + 199):
+                batch.commit([seq], [at], [1])
+                batch.extend([seq], [at])
+            took = time.thread_time() - began
             s.synchronize()
-        seqs[0].publish(steps)
+            return took
+
+        for _ in range(steps // 200):
+            burst(long)
+        # The two take turns, so that both meet the same noise.
+        late, early = np.quantile([(burst(long), burst(short)) for _ in range(12)], 0.25, axis=0)
+        for seq in long, short:
+            seq.publish(seq.num_tokens - 1)
         prefix.flush()
-        assert (len(block_files(tmp_path)), prefix.stats.dropped_writes) == (steps // 32, 0)
-    early, late = (np.quantile(part, 0.25) for part in (bursts[5:25], bursts[-20:]))
-    assert late < 1.6 * early
+        assert len(block_files(tmp_path)) == long.num_tokens // 32 + short.num_tokens // 32
+        assert prefix.stats.dropped_writes == 0
+    assert late < 1.5 * early

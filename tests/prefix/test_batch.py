@@ -341,6 +341,30 @@ def test_a_dropped_sequence_gives_back_its_row_and_its_blocks(s):
             assert server.prefix.num_free_blocks == 8
 
 
+def test_another_thread_may_close_a_sequence_during_its_commit(s, monkeypatch):
+    with Server(s, host=8) as server, ThreadPoolExecutor(1) as pool:
+        parent, cache = server.run(server.admit(prompt("a"))), server.caches[0]
+        family, real = [parent.seq, parent.seq.fork()], cache._copy_or_zero
+
+        def copy_or_zero(*args):
+            pool.submit(family[0].close).result()
+            real(*args)
+
+        monkeypatch.setattr(cache, "_copy_or_zero", copy_or_zero)
+        server.batch.commit(family, [N + 1] * 2, [1] * 2)
+        with pytest.raises(ValueError, match=r"seqs\[0\] is closed"):
+            server.batch.commit(family, [N + 1] * 2, [1] * 2)
+        family[1].close()
+        assert (server.prefix.num_free_blocks, server.load(prompt("a"))) == (8, 1)
+
+
+def test_a_commit_that_waits_for_a_full_queue_holds_up_no_other_thread(s):
+    with Server(s) as server, ThreadPoolExecutor(1) as pool, hold(s):
+        stuck = pool.submit(lambda: [server.batch.commit([], [], []) for _ in range(300)])
+        time.sleep(0.2)
+        assert (server.prefix.lookup(prompt("a")), stuck.done()) == (0, False)
+
+
 def test_under_capture_nothing_changes_and_the_capture_stays_valid(dev, s):
     with Server(s) as server:
         request, batch = server.run(server.admit(prompt("a"))), server.batch

@@ -152,13 +152,16 @@ def test_forks_and_rejected_drafts_at_a_windows_edge(s, size):
             server.run(parent)
 
 
-def test_memory_that_held_a_state_of_nans_reaches_a_paged_group_as_zeros(s):
+@pytest.mark.parametrize("num_states", [0, 3])
+def test_memory_that_held_a_state_of_nans_reaches_a_paged_group_as_zeros(s, num_states):
     specs = [FULL, kv.StateSpec(1, {"ssm": ((256,), "float32")})]
     pool = kv.CachePool(specs, 4 * specs[1].block_bytes, device=s.device)
+    states = pool.caches[1].arrays["ssm"][0]
+    states.copy_from(np.full(256, np.nan, np.float32), stream=s)  # As a warm-up might.
     with kv.PrefixCache(pool, model="tiny@1") as prefix:
-        batch, states = kv.Batch(prefix, 3, 16, stream=s), pool.caches[1].arrays["ssm"][0]
-        seqs = [batch.open([1]) for _ in range(3)]
-        step = batch.commit(batch.poll(), [0] * 3, [1] * 3)
+        batch = kv.Batch(prefix, 3, 16, stream=s)
+        seqs = [batch.open([1]) for _ in range(num_states)]
+        step = batch.commit(batch.poll(), [0] * num_states, [1] * num_states)
         for slot, seq in zip(step.groups[1].state_slots.numpy(), seqs, strict=True):
             states[slot].copy_from(np.full(256, np.nan, np.float32), stream=s)
             seq.close()
@@ -203,6 +206,18 @@ def test_a_saved_state_becomes_the_live_one_when_there_is_no_room_for_both(s):
         other.seq.close()
         server.extend(child := server.fork(request), [5])
         server.run(child)
+
+
+def test_a_saved_state_that_another_sequence_holds_too_is_worth_a_retry(s):
+    with Server(s, [STATE], blocks=2) as server:
+        server.serve(tokens := list(range(17)))
+        server.run(running := server.admit([1]))
+        first, second = server.admit(tokens), server.admit(tokens)
+        with pytest.raises(kv.CacheFullError) as caught:
+            server.step([running, first], [1, 16], [[], [16]])
+        assert caught.value.can_retry
+        second.seq.close()
+        server.step([running, first], [1, 16], [[], [16]])
 
 
 def test_a_saved_state_is_a_hit_for_another_stream_that_then_waits(dev, s):
