@@ -18,6 +18,8 @@ DIST_TESTS ?= $(patsubst %,tests/test_%.py,process convert dlpack store table of
 
 demo: .venv/built
 	$(BIN)/python examples/generate.py $(ARGS)
+	@echo "That model ran in NumPy. To run it on a GPU, with CUDA graphs:" >&2
+	@echo "  $(BIN)/pip install cupy-cuda13x && $(BIN)/python examples/cupy_decode.py" >&2
 
 test: .venv/built
 	$(PYTEST) $(ARGS)

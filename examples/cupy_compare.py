@@ -1,4 +1,4 @@
-"""Time the loop of `cupy_decode.py` on kvcuda, and on CuPy alone. Each has its CUDA graph."""
+"""Time the engine of `cupy_decode.py` on kvcuda, and on CuPy alone. Both replay CUDA graphs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import argparse
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +18,10 @@ import kvcuda as kv
 try:
     import cupy
     import cupyx
-    from cupy_decode import Decoder, KvcudaPages, MakePages, load
+    from cupy_decode import GraphRunner, load
     from cupy_llama import GpuArray, GpuLlama
+    from engine import BLOCK_SIZE, Engine, Request
+    from generate import blocks_for
     from llama import Array, Llama
 except ModuleNotFoundError as missing:
     sys.exit(f"This example needs {missing.name}: pip install '.[examples]' cupy-cuda13x")
@@ -32,50 +38,115 @@ SMOLLM2_135M = {
 }
 
 
-class IndexedPages:
-    """The baseline: CuPy indexing for the store, and the whole table uploaded every step.
+class IndexedCache:
+    """The baseline's `kv.PagedCache`. It stores by CuPy indexing."""
 
-    It uploads from pinned memory, which is safe to rewrite since every step ends in a wait.
-    """
-
-    def __init__(self, spec: kv.CacheSpec, num_blocks: int, max_rows: int, max_blocks: int) -> None:
-        self.stream, self.block_size = cupy.cuda.get_current_stream(), spec.block_size
+    def __init__(self, spec: kv.CacheSpec, num_blocks: int) -> None:
         # One block more, because padding's slot of -1 means the last.
-        shape = (num_blocks + 1) * spec.block_size, spec.num_kv_heads, spec.head_dim
+        shape = (num_blocks + 1) * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim
         self.keys = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
         self.values = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
-        self.block_table = cupy.zeros((max_rows, max_blocks), "int32")
-        self.host_table = cupyx.zeros_pinned((max_rows, max_blocks), "int32")
-        self.lengths = [0] * max_rows  # In blocks.
-        self.all_rows = list(range(max_rows))
-        # The lengths and then the slots, so that they take one upload.
-        size = max_rows + max(max_rows, max_blocks * spec.block_size)
-        self.rest, self.host_rest = cupy.zeros(size, "int32"), cupyx.zeros_pinned(size, "int32")
-        self.seq_lens = self.rest[:max_rows]
 
-    def append(self, row: int, block: int) -> None:
-        self.host_table[row, self.lengths[row]] = block
-        self.lengths[row] += 1
-
-    def commit(self, rows: list[int], starts: list[int], count: int, pad_rows: int) -> None:
-        table = self.host_table if rows == self.all_rows else self.host_table[rows]
-        positions = np.array(starts, int)[:, None] + np.arange(count)
-        blocks = table[np.arange(len(rows))[:, None], positions // self.block_size]
-        first, end = len(self.all_rows), len(self.all_rows) + pad_rows * count
-        rest = self.host_rest[:end]
-        rest[:first], rest[first:] = 0, -1
-        rest[: len(rows)] = positions[:, -1] + 1
-        rest[first : first + blocks.size] = (
-            blocks * self.block_size + positions % self.block_size
-        ).ravel()
-        self.block_table[: len(rows)].set(table, self.stream)
-        self.rest[:end].set(rest, self.stream)
-        self.end = end
-
-    def store(self, layer: int, k: GpuArray, v: GpuArray) -> None:
-        slots = self.rest[len(self.all_rows) : self.end]
+    def store(self, layer: int, k: GpuArray, v: GpuArray, slots: GpuArray, stream: Any) -> None:
         self.keys[layer][slots] = k
         self.values[layer][slots] = v
+
+
+class IndexedSequence:
+    """The baseline's `kv.Sequence`. It has a fixed run of blocks, and shares none."""
+
+    num_cached, stops = 0, ()
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+    def publish(self, num_tokens: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class IndexedBatch:
+    """The baseline's `kv.Batch`, for `max_rows` requests in all. It uploads whole tables.
+
+    They come from pinned memory, which is safe to rewrite since every step ends in a wait.
+    """
+
+    def __init__(self, max_rows: int, max_blocks: int, max_tokens: int) -> None:
+        self.max_rows, self.max_tokens = max_rows, max_tokens
+        self.stream = cupy.cuda.get_current_stream()
+        self.blocks = np.arange(max_rows * max_blocks).reshape(max_rows, max_blocks)
+        self.num_opened = self.num_polled = 0
+        self.seqs = list(map(IndexedSequence, range(max_rows)))
+        # The arrays of one dtype lie end to end, so that they take one upload.
+        sizes = (self.blocks.size + max_rows + 1, "int32"), (2 * max_tokens, "int64")
+        self.on_device = [cupy.zeros(*size) for size in sizes]
+        self.on_host = [cupyx.zeros_pinned(*size) for size in sizes]
+
+    def open(self, tokens: list[int]) -> IndexedSequence:
+        self.num_opened += 1
+        return self.seqs[self.num_opened - 1]
+
+    def poll(self, wait: bool) -> list[IndexedSequence]:
+        first, self.num_polled = self.num_polled, self.num_opened
+        return self.seqs[first : self.num_opened]
+
+    def extend(self, seqs: list[IndexedSequence], tokens: list[int], counts: list[int]) -> None:
+        pass
+
+    def fit(self, seqs: list[IndexedSequence], starts: list[int], counts: list[int]) -> int:
+        return len(seqs)
+
+    def commit(
+        self,
+        seqs: list[IndexedSequence],
+        starts: list[int],
+        counts: list[int],
+        pad_rows: int,
+        pad_tokens: int,
+    ) -> SimpleNamespace:
+        step, bounds = self.split(self.on_host, pad_tokens), np.cumsum([0, *counts])
+        rows, total = np.repeat(np.arange(len(seqs)), np.diff(bounds)), bounds[-1]
+        positions = np.array(starts, int)[rows] + np.arange(total) - bounds[rows]
+        step.block_table[: len(seqs)] = self.blocks[[seq.row for seq in seqs]]
+        step.query_starts[: len(bounds)], step.query_starts[len(bounds) :] = bounds, total
+        step.positions[:total], step.positions[total:] = positions, 0
+        blocks = step.block_table[rows, positions // BLOCK_SIZE]
+        step.slot_mapping[:total] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        step.slot_mapping[total:] = -1
+        self.on_device[0].set(self.on_host[0], self.stream)
+        self.on_device[1][: 2 * pad_tokens].set(self.on_host[1][: 2 * pad_tokens], self.stream)
+        return self.split(self.on_device, pad_tokens)
+
+    def split(self, arrays: list[Any], tokens: int) -> SimpleNamespace:
+        by_row, by_token = arrays
+        return SimpleNamespace(
+            block_table=by_row[: self.blocks.size].reshape(self.blocks.shape),
+            query_starts=by_row[self.blocks.size :],
+            positions=by_token[:tokens],
+            slot_mapping=by_token[tokens : 2 * tokens],
+        )
+
+
+# Makes a cache and its batch, from a spec, the rows, the blocks a row and the tokens a step.
+Setup = Callable[[kv.CacheSpec, int, int, int], AbstractContextManager[tuple[Any, Any]]]
+
+
+@contextmanager
+def on_kvcuda(spec: kv.CacheSpec, rows: int, blocks: int, tokens: int) -> Iterator[tuple[Any, Any]]:
+    cache = kv.PagedCache(spec, rows * blocks, device=kv.Device(0))
+    stream = cache.device.borrow_stream(cupy.cuda.get_current_stream())
+    with kv.PrefixCache(cache, model="compared") as prefix:
+        yield (
+            cache,
+            kv.Batch(prefix, max_rows=rows, max_blocks=blocks, max_tokens=tokens, stream=stream),
+        )
+
+
+@contextmanager
+def on_cupy(spec: kv.CacheSpec, rows: int, blocks: int, tokens: int) -> Iterator[tuple[Any, Any]]:
+    yield IndexedCache(spec, rows * blocks), IndexedBatch(rows, blocks, tokens)
 
 
 class RandomLlama(Llama):
@@ -109,19 +180,37 @@ class RandomLlama(Llama):
             }
 
 
+def decode(
+    model: GpuLlama, prompts: list[list[int]], steps: int, setup: Setup
+) -> tuple[list[list[int]], float]:
+    """Each prompt's new tokens, and the tokens a second once every prompt has its first."""
+    host, rows, chunk = model.host, len(prompts), sum(map(len, prompts))
+    spec = kv.CacheSpec(host.num_layers, host.num_kv_heads, host.head_dim, BLOCK_SIZE, "float32")
+    blocks = blocks_for(max(map(len, prompts)) + steps)
+    requests = [Request(prompt, 1 + steps) for prompt in prompts]
+    with cupy.cuda.Stream(non_blocking=True), setup(spec, rows, blocks, chunk) as (cache, batch):
+        engine = Engine(batch, GraphRunner(model, cache, batch, draft=0), chunk=chunk)
+        engine.waiting.extend(requests)
+        while engine.waiting:
+            engine.step()
+        num_left, start = sum(request.num_left for request in requests), time.perf_counter()
+        while engine.running:
+            engine.step()
+        rate = num_left / (time.perf_counter() - start)
+    return [request.generated for request in requests], rate
+
+
 def compare(model: GpuLlama, prompts: list[list[int]], steps: int) -> tuple[float, float]:
     """The median tokens a second while decoding, on kvcuda and on the baseline."""
-    rates: dict[MakePages, list[float]] = {KvcudaPages: [], IndexedPages: []}
+    ours, theirs = [], []
     for _ in range(ROUNDS):
-        results = []
-        for make_pages, found in rates.items():
-            decoder = Decoder(model, prompts, steps + 1, make_pages)
-            start = time.perf_counter()
-            results.append(decoder.finish())
-            found.append(len(prompts) * steps / (time.perf_counter() - start))
-        if results[0] != results[1]:
-            sys.exit("error: the two loops gave different tokens")
-    return statistics.median(rates[KvcudaPages]), statistics.median(rates[IndexedPages])
+        our_tokens, our_rate = decode(model, prompts, steps, on_kvcuda)
+        their_tokens, their_rate = decode(model, prompts, steps, on_cupy)
+        if our_tokens != their_tokens:
+            sys.exit("error: kvcuda and the baseline gave different tokens")
+        ours.append(our_rate)
+        theirs.append(their_rate)
+    return statistics.median(ours), statistics.median(theirs)
 
 
 def main() -> None:
@@ -138,7 +227,6 @@ def main() -> None:
     model = load(lambda: Llama(args.model) if args.model else RandomLlama(SMOLLM2_135M))
     if (length := args.prompt_tokens + args.steps) > model.host.max_tokens:
         sys.exit(f"error: {length} tokens pass the model's {model.host.max_tokens}")
-    model.host.end_tokens = set()  # Every row runs for every step.
     print(f"model: {args.model or 'random weights in the shape of SmolLM2-135M'}")
     print(f"tokens a second, over {args.steps} steps after {args.prompt_tokens} random tokens")
     print(f"{'batch':>5} {'kvcuda':>9} {'CuPy':>9} {'ratio':>6}")

@@ -1,7 +1,7 @@
 // A Llama model's kernels, in float32. CuPy cannot capture cuBLAS, so projections are here too.
 // The compiler is given HIDDEN, HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE and TILE.
 //
-// A batch is rows of `count` new tokens each, laid end to end. A row of length 0 is padding.
+// A step is the new tokens of its rows, laid end to end, and then padding.
 
 constexpr int WARP = 32, QKV_HEADS = HEADS + 2 * KV_HEADS, PICKERS = 1024;
 constexpr float LOWEST = -3e38f;
@@ -18,23 +18,18 @@ __device__ float warp_max(float x) {
 
 __device__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
-// Negative for padding.
-__device__ int position_of(int token, const int* seq_lens, int count) {
-  return seq_lens[token / count] - count + token % count;
-}
-
-// A thread block a token.
-extern "C" __global__ void embed(const int* tokens, const float* embeddings, float* x) {
-  const size_t token = blockIdx.x, id = tokens[token];
+// out = source[ids], for rows of HIDDEN. A thread block for each id.
+extern "C" __global__ void take(const int* ids, const float* source, float* out) {
+  const size_t row = blockIdx.x, id = ids[row];
   for (int i = threadIdx.x; i < HIDDEN; i += blockDim.x)
-    x[token * HIDDEN + i] = embeddings[id * HIDDEN + i];
+    out[row * HIDDEN + i] = source[id * HIDDEN + i];
 }
 
-// A warp for the last token of every `count`.
-extern "C" __global__ void rms_norm(const float* x, const float* weight, float* out, int count,
+// A warp a token.
+extern "C" __global__ void rms_norm(const float* x, const float* weight, float* out,
                                     float epsilon) {
   const size_t row = blockIdx.x;
-  x += ((row + 1) * count - 1) * HIDDEN;
+  x += row * HIDDEN;
   float squares = 0;
   for (int i = threadIdx.x; i < HIDDEN; i += WARP) squares += x[i] * x[i];
   const float size = sqrtf(warp_sum(squares) / HIDDEN + epsilon);
@@ -67,9 +62,9 @@ extern "C" __global__ void project(const float4* x, const float4* weight, float*
 }
 
 // A thread block for each token and head of Q or K, and a thread for each pair to turn.
-extern "C" __global__ void rotate(float* qkv, const float2* turns, const int* seq_lens, int count) {
+extern "C" __global__ void rotate(float* qkv, const float2* turns, const long long* positions) {
   const size_t token = blockIdx.x;
-  const int position = max(position_of(token, seq_lens, count), 0);
+  const int position = positions[token];
   const float2 turn = turns[position * (HEAD_DIM / 2) + threadIdx.x];  // The cosine and the sine.
   float* pair = qkv + (token * QKV_HEADS + blockIdx.y) * HEAD_DIM + threadIdx.x;
   const float low = pair[0], high = pair[HEAD_DIM / 2];
@@ -80,12 +75,16 @@ extern "C" __global__ void rotate(float* qkv, const float2* turns, const int* se
 // Causal attention over an NHD cache. A warp for each token and head, whose lanes share out the
 // context. Each keeps a running softmax, and they are merged at the end.
 extern "C" __global__ void attend(const float4* qkv, const float4* keys, const float4* values,
-                                  const int* block_table, const int* seq_lens, float* out,
-                                  int max_blocks, int count) {
+                                  const int* block_table, const long long* positions,
+                                  const int* query_starts, float* out, int rows, int max_blocks) {
   constexpr int VECTORS = HEAD_DIM / 4;
   const size_t token = blockIdx.x;
-  const int head = blockIdx.y, length = position_of(token, seq_lens, count) + 1;
-  const int* blocks = block_table + token / count * max_blocks;
+  // The token's row is the number of rows that end before it. For padding that is all of them.
+  float ended = 0;
+  for (int i = threadIdx.x; i < rows; i += WARP) ended += query_starts[i + 1] <= (int)token;
+  const int own_row = warp_sum(ended);
+  const int head = blockIdx.y, length = own_row < rows ? positions[token] + 1 : 0;
+  const int* blocks = block_table + own_row * max_blocks;
   const float4* q = qkv + (token * QKV_HEADS + head) * VECTORS;
 
   float highest = LOWEST, total = 0, mixed[HEAD_DIM] = {};

@@ -2,46 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
-from generate import BLOCK_SIZE
+from engine import BLOCK_SIZE
 from llama import Llama
 
 WARP, TILE, PICKERS = 32, 8, 1024  # As the kernels use them.
-KERNELS = "embed", "rms_norm", "project", "rotate", "attend", "activate", "pick"
+KERNELS = "take", "rms_norm", "project", "rotate", "attend", "activate", "pick"
 
 GpuArray = Any
 
 
-class Pages(Protocol):
-    """A float32 NHD cache, and the tables of the current step. No array ever moves."""
+class Pages(NamedTuple):
+    """A float32 NHD cache, and the arrays of the current step. No array ever moves."""
 
+    store: Callable[[int, GpuArray, GpuArray], None]  # (layer, k, v)
     keys: list[GpuArray]
     values: list[GpuArray]
     block_table: GpuArray
-    seq_lens: GpuArray
-
-    def append(self, row: int, block: int) -> None: ...
-
-    def commit(self, rows: list[int], starts: list[int], count: int, pad_rows: int) -> None:
-        """Queue the tables of a step in which each row gets `count` tokens."""
-
-    def store(self, layer: int, k: GpuArray, v: GpuArray) -> None: ...
+    positions: GpuArray
+    query_starts: GpuArray
 
 
-class Batch:
-    """The activations of `rows` sequences with `count` new tokens each."""
+class Buffers:
+    """The inputs, activations and results of a pass over `tokens`, which picks `samples`."""
 
-    def __init__(self, model: GpuLlama, rows: int, count: int) -> None:
-        self.rows, self.count, tokens = rows, count, rows * count
-        self.tokens = cupy.zeros(tokens, "int32")  # A pass leaves each row's next one at the front.
-        self.logits = cupy.empty((rows, len(model.head)), "float32")
+    def __init__(self, model: GpuLlama, tokens: int, samples: int) -> None:
+        self.inputs = cupy.zeros(tokens + samples, "int32")  # One array, to take one upload.
+        self.tokens, self.wanted = self.inputs[:tokens], self.inputs[tokens:]
         self.x, self.normed, self.qkv, self.mixed, self.gate_up, self.activated = (
             cupy.empty((tokens, width), "float32") for width in model.widths
         )
+        self.last = cupy.empty((samples, self.x.shape[1]), "float32")
+        self.logits = cupy.empty((samples, len(model.head)), "float32")
+        self.sampled = cupy.empty(samples, "int32")
 
 
 class GpuLlama:
@@ -88,32 +86,33 @@ class GpuLlama:
         self.kernels = {name: module.get_function(name) for name in KERNELS}
         cupy.cuda.get_current_stream().synchronize()
 
-    def forward(self, batch: Batch, pages: Pages) -> None:
+    def forward(self, buffers: Buffers, pages: Pages) -> None:
         """Queue a pass on the current stream. It allocates nothing, so it can be captured."""
-        x, normed, count, tokens = batch.x, batch.normed, batch.count, len(batch.x)
+        x, normed, tokens, samples = buffers.x, buffers.normed, len(buffers.x), len(buffers.last)
         heads, kv_heads, head_dim = self.heads, self.host.num_kv_heads, self.host.head_dim
-        by_head = batch.qkv.reshape(tokens, -1, head_dim)
+        by_head = buffers.qkv.reshape(tokens, -1, head_dim)
         k, v = by_head[:, heads:-kv_heads], by_head[:, -kv_heads:]
-        tables, max_blocks = (pages.block_table, pages.seq_lens), pages.block_table.shape[1]
+        tables = pages.block_table, pages.positions, pages.query_starts
         run, epsilon = self._run, np.float32(self.host._epsilon)
 
-        run("embed", (tokens,), 256, batch.tokens, self.embeddings, x)
+        run("take", (tokens,), 256, buffers.tokens, self.embeddings, x)
         for layer, (first_norm, qkv, out, second_norm, gate_up, down) in enumerate(self.layers):
-            run("rms_norm", (tokens,), WARP, x, first_norm, normed, 1, epsilon)
-            self._project(normed, qkv, batch.qkv)
+            run("rms_norm", (tokens,), WARP, x, first_norm, normed, epsilon)
+            self._project(normed, qkv, buffers.qkv)
             turned = tokens, heads + kv_heads
-            run("rotate", turned, head_dim // 2, batch.qkv, self.turns, pages.seq_lens, count)
+            run("rotate", turned, head_dim // 2, buffers.qkv, self.turns, pages.positions)
             pages.store(layer, k, v)
-            read = batch.qkv, pages.keys[layer], pages.values[layer], *tables
-            run("attend", (tokens, heads), WARP, *read, batch.mixed, max_blocks, count)
-            self._project(batch.mixed, out, x, add=True)
-            run("rms_norm", (tokens,), WARP, x, second_norm, normed, 1, epsilon)
-            self._project(normed, gate_up, batch.gate_up)
-            run("activate", (tokens,), 1024, batch.gate_up, batch.activated, down.shape[1])
-            self._project(batch.activated, down, x, add=True)
-        run("rms_norm", (batch.rows,), WARP, x, self.norm, normed, count, epsilon)
-        self._project(normed, self.head, batch.logits)
-        run("pick", (batch.rows,), PICKERS, batch.logits, batch.tokens, len(self.head))
+            read = buffers.qkv, pages.keys[layer], pages.values[layer], *tables
+            run("attend", (tokens, heads), WARP, *read, buffers.mixed, *pages.block_table.shape)
+            self._project(buffers.mixed, out, x, add=True)
+            run("rms_norm", (tokens,), WARP, x, second_norm, normed, epsilon)
+            self._project(normed, gate_up, buffers.gate_up)
+            run("activate", (tokens,), 1024, buffers.gate_up, buffers.activated, down.shape[1])
+            self._project(buffers.activated, down, x, add=True)
+        run("take", (samples,), 256, buffers.wanted, x, buffers.last)
+        run("rms_norm", (samples,), WARP, buffers.last, self.norm, normed, epsilon)
+        self._project(normed, self.head, buffers.logits)
+        run("pick", (samples,), PICKERS, buffers.logits, buffers.sampled, len(self.head))
 
     def _project(self, x: GpuArray, weight: GpuArray, out: GpuArray, add: bool = False) -> None:
         grid = len(weight), -(-len(out) // TILE)

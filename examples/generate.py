@@ -4,164 +4,88 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import sys
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Callable
+from functools import partial
 
 import kvcuda as kv
 
 try:
-    from llama import Array, Llama, attend
+    from engine import BLOCK_SIZE, Engine, Request, Runner
+    from llama import Llama
+    from numpy_runner import NumpyRunner
+    from ranks import Ranks, run_ranks
 except ModuleNotFoundError as missing:
     sys.exit(f"This example needs {missing.name}. In the checkout: pip install '.[examples]'")
 
-BLOCK_SIZE = 16
 DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+MAX_ROWS = 256
+LEAST_VALUES = {"max_new_tokens": 0, "chunk": 1, "draft": 0, "ranks": 1}
+
+MakeRunner = Callable[[kv.PagedCache, kv.Batch], Runner]
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-@dataclass
-class Request:
-    row: int
-    tokens: list[int]  # The prompt, and then what is generated.
-    generated: list[int] = field(default_factory=list)
-    cached_tokens: int = 0  # Of the prompt.
-    num_stored: int = 0  # Tokens whose K and V exist.
-    sequence: kv.Sequence | None = None  # While it has blocks on the device.
-    parked: list[int] = field(default_factory=list)  # Its host blocks, while it is swapped out.
-
-
-class Engine:
-    """The runtime's side: it schedules and runs the model, and kvcuda does the rest."""
-
-    def __init__(
-        self, model: Llama, device: kv.Device, lengths: list[int], args: argparse.Namespace
-    ) -> None:
-        shape = model.num_layers, model.num_kv_heads, model.head_dim
-        spec = kv.CacheSpec(*shape, BLOCK_SIZE, args.dtype)
-        needs, limit = [blocks_for(length) for length in lengths], args.gpu_blocks
-        if limit is not None and limit < max(needs):
-            raise ValueError(f"--gpu-blocks is {limit}, but one prompt alone may need {max(needs)}")
-        self.model = model
-        self.stream = device.stream()
-        self.cache = kv.PagedCache(spec, min(sum(needs), limit or sum(needs)), device=device)
-        self.table = kv.BlockTable(len(needs), max(needs), BLOCK_SIZE, device=device)
-        self.prefix = kv.PrefixCache(
-            self.cache,
-            model=args.model if args.disk is None else model.digest(),
-            disk=args.disk,
-            max_wait=math.inf,  # `schedule` asks only for blocks that are free, or soon will be.
-        )
-        self.num_swaps = 0
-        if self.cache.num_blocks < sum(needs):
-            self.mover = kv.Mover(self.cache, kv.HostCache(spec, sum(needs), device=device))
-            self.free_host_blocks = list(range(sum(needs)))
-
-    def schedule(self, unfinished: list[Request]) -> list[Request]:
-        """Run the oldest requests that fit, and swap the others out."""
-        totals = np.cumsum([blocks_for(len(request.tokens)) for request in unfinished])
-        count = np.count_nonzero(totals <= self.cache.num_blocks)
-        for request in unfinished[count:]:
-            if request.sequence:
-                self.swap_out(request, request.sequence.blocks)
-        batch = []
-        for request in unfinished[:count]:
-            batch.append(request)
-            if request.sequence:
-                first = request.sequence.extend(request.tokens[-1:])
-                self.table.append(request.row, request.sequence.blocks[first:])
-            else:
-                self.admit(request)
-                if not request.generated:
-                    break  # One new prompt a step, so that the next can reuse its blocks.
-        return batch
-
-    def admit(self, request: Request) -> None:
-        self.stream.synchronize()  # Published blocks are hits once the stream has got past them.
-        request.sequence = sequence = self.prefix.open(request.tokens, stream=self.stream)
-        self.table.append(request.row, sequence.blocks)
-        if not request.parked:
-            request.num_stored = request.cached_tokens = sequence.num_cached
-            return
-        lost = slice(sequence.num_cached // BLOCK_SIZE, len(request.parked))
-        ends = request.parked[lost], sequence.blocks[lost]
-        self.stream.wait(self.mover.retrieve(*ends, stream=self.stream, request_id=request.row))
-        self.free_host_blocks += request.parked
-        request.parked = []
-
-    def swap_out(self, request: Request, blocks: list[int]) -> None:
-        request.parked = [self.free_host_blocks.pop() for _ in blocks]
-        # The blocks are about to be reused, so the stream waits until they have been read.
-        self.stream.wait(
-            self.mover.offload(blocks, request.parked, stream=self.stream, request_id=request.row)
-        )
-        self.release(request)
-        self.num_swaps += 1
-
-    def step(self, batch: list[Request]) -> list[int]:
-        """Run the tokens that have no K and V yet, and return each request's next token."""
-        rows, starts = [each.row for each in batch], [each.num_stored for each in batch]
-        pending = [request.tokens[request.num_stored :] for request in batch]
-        counts = list(map(len, pending))
-        step = self.table.commit(rows, starts, counts, stream=self.stream)
-
-        # An attention kernel would read these on the GPU. Ours is NumPy, so it fetches them.
-        block_table, seq_lens = step.block_table.numpy(), step.seq_lens.numpy()
-        slots = (block_table[:, :, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).reshape(
-            len(batch), -1
-        )
-        filled = np.arange(slots.shape[1]) < seq_lens[:, None]
-        context = kv.asarray(slots[filled], device=self.cache.device)
-        query_ends, context_ends = np.cumsum(counts), np.cumsum(seq_lens)
-
-        def attention(layer: int, q: Array, k: Array, v: Array) -> Array:
-            self.cache.store(layer, k, v, step.slot_mapping, stream=self.stream)
-            found = self.cache.gather(layer, context, dtype="float32", stream=self.stream)
-            keys, values = (np.split(part.numpy(), context_ends[:-1]) for part in found)
-            return np.concatenate(list(map(attend, np.split(q, query_ends[:-1]), keys, values)))
-
-        positions = np.concatenate(list(map(np.arange, starts, seq_lens)))
-        logits = self.model.forward(np.concatenate(pending), positions, query_ends - 1, attention)
-        for request in batch:
-            request.num_stored = len(request.tokens)
-            if request.sequence:
-                request.sequence.publish(request.num_stored)
-        return [int(token) for token in logits.argmax(axis=-1)]
-
-    def release(self, request: Request) -> None:
-        if request.sequence:
-            request.sequence.close()
-        request.sequence = None
-        self.table.clear(request.row)
-
-
 def generate(
-    model: Llama, prompts: list[list[int]], device: kv.Device, args: argparse.Namespace
+    model: Llama,
+    prompts: list[list[int]],
+    args: argparse.Namespace,
+    stream: kv.Stream,
+    make_runner: MakeRunner,
+    ranks: Ranks,
 ) -> list[Request]:
-    """A request's generated tokens have the end token, if it came."""
+    """Size a cache for the prompts, and run the engine on it."""
     # The last token is never stored.
-    lengths = [len(prompt) + max(args.max_new_tokens - 1, 0) for prompt in prompts]
-    engine = Engine(model, device, lengths, args)
-    requests = [Request(row, prompt) for row, prompt in enumerate(prompts)]
-    unfinished = list(requests) if args.max_new_tokens else []
-    with engine.prefix:  # Its end finishes the writes to the disk.
-        while unfinished:
-            batch = engine.schedule(unfinished)
-            for request, token in zip(batch, engine.step(batch), strict=True):
-                request.tokens.append(token)
-                request.generated.append(token)
-                if token in model.end_tokens or len(request.generated) == args.max_new_tokens:
-                    engine.release(request)
-                    unfinished.remove(request)
-    engine.cache.check()
-    if args.gpu_blocks:
-        print(f"swaps: {engine.num_swaps}", file=sys.stderr)
+    needs = [blocks_for(len(prompt) + max(args.max_new_tokens - 1, 0)) for prompt in prompts]
+    if args.gpu_blocks is not None and args.gpu_blocks < max(needs):
+        raise ValueError(
+            f"--gpu-blocks is {args.gpu_blocks}, but one prompt alone may need {max(needs)}"
+        )
+    shape = model.num_layers, model.num_kv_heads // ranks.size, model.head_dim
+    spec, total = kv.CacheSpec(*shape, BLOCK_SIZE, args.dtype), sum(needs)
+    cache = kv.PagedCache(spec, min(total, args.gpu_blocks or total), device=stream.device)
+    chunk = min(args.chunk, total * BLOCK_SIZE)
+    with kv.PrefixCache(
+        cache,
+        model=args.model if args.disk is None else model.digest(),
+        shard=(ranks.rank, ranks.size) if ranks.size > 1 else None,
+        # A preempted request resumes from the host tier.
+        host_bytes=total * spec.block_bytes if cache.num_blocks < total else None,
+        disk=args.disk,
+    ) as prefix:
+        batch = kv.Batch(
+            prefix,
+            max_rows=min(len(prompts), MAX_ROWS),
+            max_blocks=max(needs),
+            max_tokens=chunk,
+            stream=stream,
+            agree=ranks.agree if ranks.size > 1 else None,
+        )
+        runner = make_runner(cache, batch)
+        engine = Engine(batch, runner, chunk=chunk, draft=args.draft, end_tokens=model.end_tokens)
+        requests = engine.generate(prompts, args.max_new_tokens)
+        if ranks.rank == 0:
+            print_counts(engine, prefix.stats, args)
+    cache.check()
     return requests
+
+
+def run_rank(
+    model: Llama | None, prompts: list[list[int]], args: argparse.Namespace, ranks: Ranks
+) -> list[Request]:
+    """A rank in a process of its own is given no model, and loads it."""
+    model, stream = model or Llama(args.model), kv.Device(args.device).stream()
+    return generate(
+        model,
+        prompts,
+        args,
+        stream,
+        lambda cache, _: NumpyRunner(model, cache, stream, ranks),
+        ranks,
+    )
 
 
 def encode(model: Llama, prompt: str, max_new_tokens: int) -> list[int]:
@@ -178,26 +102,51 @@ def encode(model: Llama, prompt: str, max_new_tokens: int) -> list[int]:
     return tokens
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def print_counts(engine: Engine, stats: kv.PrefixStats, args: argparse.Namespace) -> None:
+    if args.draft:
+        print(f"drafts accepted: {engine.num_accepted}", file=sys.stderr)
+        print(f"drafts rejected: {engine.num_drafted - engine.num_accepted}", file=sys.stderr)
+    if args.gpu_blocks:
+        print(f"tokens from the host: {stats.host_tokens}", file=sys.stderr)
+        print(f"swaps: {engine.num_preempted}", file=sys.stderr)
+
+
+def print_results(model: Llama, requests: list[Request], args: argparse.Namespace) -> None:
+    """The generated tokens include the end token, if it came."""
+    for prompt, request in zip(args.prompt, requests, strict=True):
+        tokens, cached = request.generated, request.cached_tokens
+        if args.json:
+            print(json.dumps({"prompt": prompt, "token_ids": tokens, "cached_tokens": cached}))
+        else:
+            print(prompt + model.tokenizer.decode(tokens), end="\n\n")
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add the flags that `cupy_decode.py` has too, and parse them all."""
     add = parser.add_argument
     add("--prompt", action="append", metavar="TEXT", help="taken as it is; repeat for a batch")
     add("--max-new-tokens", type=int, default=24, metavar="N", help="default: %(default)s")
-    add("--dtype", choices=DTYPES, default="float32", help="the cache's; default: %(default)s")
-    add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--gpu-blocks", type=int, metavar="N", help="the cache's size; swap sequences to fit")
-    add("--disk", metavar="DIR", help="keep K and V there, and reuse those of earlier runs")
+    add("--chunk", type=int, default=512, metavar="N", help="tokens a step; default: %(default)s")
+    add("--draft", type=int, default=0, metavar="N", help="guess N tokens a step from n-grams")
+    add("--gpu-blocks", type=int, metavar="N", help="the cache's size; preempt requests to fit")
     add("--json", action="store_true", help='print {"prompt", "token_ids", "cached_tokens"} lines')
     args = parser.parse_args()
-    if args.max_new_tokens < 0:
-        parser.error(f"--max-new-tokens is {args.max_new_tokens}, but must be 0 or more")
+    for name, least in LEAST_VALUES.items():
+        if (value := getattr(args, name, None)) is not None and value < least:
+            parser.error(f"--{name.replace('_', '-')} is {value}, but must be {least} or more")
     args.prompt = args.prompt or ["The capital of France is", "Once upon a time"]
     return args
 
 
 def main() -> None:
-    args = parse_arguments()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--dtype", choices=DTYPES, default="float32", help="the cache's; default: %(default)s")
+    add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
+    add("--disk", metavar="DIR", help="keep K and V there, and reuse those of earlier runs")
+    add("--ranks", type=int, default=1, metavar="N", help="processes that split the KV heads")
+    args = parse_arguments(parser)
     try:
         device = kv.Device(args.device)
     except (RuntimeError, ValueError) as error:
@@ -207,17 +156,18 @@ def main() -> None:
         model = Llama(args.model)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
+    if model.num_kv_heads % args.ranks:
+        sys.exit(
+            f"error: --ranks is {args.ranks}, but must divide the model's "
+            f"{model.num_kv_heads} KV heads"
+        )
     try:
         prompts = [encode(model, prompt, args.max_new_tokens) for prompt in args.prompt]
-        results = generate(model, prompts, device, args)
-    except (MemoryError, OSError, ValueError) as error:
+        lead, others = (partial(run_rank, given, prompts, args) for given in (model, None))
+        requests = run_ranks(args.ranks, lead, others)
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
-    for prompt, request in zip(args.prompt, results, strict=True):
-        tokens, cached = request.generated, request.cached_tokens
-        if args.json:
-            print(json.dumps({"prompt": prompt, "token_ids": tokens, "cached_tokens": cached}))
-        else:
-            print(prompt + model.tokenizer.decode(tokens), end="\n\n")
+    print_results(model, requests, args)
 
 
 if __name__ == "__main__":

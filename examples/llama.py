@@ -43,14 +43,20 @@ def find_model(source: str) -> Path:
     return Path(snapshot_download(source, allow_patterns=patterns))
 
 
+def read_tokenizer(folder: Path) -> Any:
+    with reading(folder / "tokenizer.json") as path:
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        # From version 1 of the library, a tokenizer encodes only once it is compiled.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 class Llama:
     def __init__(self, source: str) -> None:
         """`source` is a folder, or a model's name on the Hugging Face hub."""
         folder = find_model(source)
         with reading(folder / "config.json") as path:
             self._read_config(json.loads(path.read_bytes()))
-        with reading(folder / "tokenizer.json") as path:
-            self.tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
+        self.tokenizer = read_tokenizer(folder)
         self._weights: dict[str, Array] = {}
         self._folder, self._shards = folder, sorted(folder.glob("model*.safetensors"))
         for shard in self._shards:

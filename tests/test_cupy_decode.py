@@ -1,14 +1,25 @@
-"""The CuPy decode loop against the NumPy model."""
+"""The engine on CuPy's kernels and graphs, against the NumPy model."""
 
 import importlib
-import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import kvcuda as kv
+
 from .helpers import run_python
-from .test_examples import EXAMPLES, tiny, tokens_of  # noqa: F401  A fixture.
+from .test_examples import (
+    CROWD,
+    EXAMPLES,
+    column,
+    counts,
+    engine,
+    logits_with_no_cache,
+    run_main,
+    tiny,  # noqa: F401  A fixture.
+    tokens_of,
+)
 
 # No size is a multiple of what its kernel takes at a time.
 SHAPE = {
@@ -23,43 +34,53 @@ SHAPE = {
 
 
 @pytest.fixture
-def examples(gpu, monkeypatch):
+def examples(gpu):
     pytest.importorskip("cupy")
-    monkeypatch.syspath_prepend(EXAMPLES)
-    names = "llama", "cupy_llama", "cupy_decode", "cupy_compare"
-    return SimpleNamespace(
-        **{k: v for n in names for k, v in vars(importlib.import_module(n)).items()}
-    )
+    return SimpleNamespace(**vars(importlib.import_module("cupy_compare")))
 
 
-def run_example(name, *flags):
-    return run_python(EXAMPLES / f"{name}.py", *flags, path=EXAMPLES)
-
-
-@pytest.mark.parametrize("pages", ["KvcudaPages", "IndexedPages"])
-def test_every_step_has_the_logits_of_numpy_with_no_cache(examples, pages):
+@pytest.mark.parametrize("setup", ["on_kvcuda", "on_cupy"])
+def test_every_step_has_the_logits_of_numpy_with_no_cache(examples, setup):
     model, rng = examples.RandomLlama(SHAPE), np.random.default_rng(1)
     prompts = [rng.integers(1100, size=n).tolist() for n in (1, 16, 45, 15, 2, 3, 31, 9, 4)]
-    model.end_tokens = set(range(70))
-    decoder = examples.Decoder(examples.GpuLlama(model), prompts, 20, getattr(examples, pages))
+    prompts.append([5, 6, 7] * 4)  # It is sure to get drafts.
+    on_gpu, sizes = examples.GpuLlama(model), set()
 
-    def logits_after(tokens):
-        def attention(layer, q, k, v):
-            return examples.attend(q, k, v)
+    class Checked(engine.Engine):
+        def advance(self, plan, sampled):
+            size = self.runner.round_up(sum(len(work.tokens) for work in plan))
+            sizes.add(size)
+            found = self.runner.graphs[size][1].logits.get()[: len(sampled)]
+            assert sampled == found.argmax(axis=1).tolist()
+            for work in plan:
+                if count := work.num_samples:
+                    tokens = self.running[work.seq].tokens + work.drafts
+                    expected = logits_with_no_cache(model, tokens, count)
+                    np.testing.assert_allclose(found[:count], expected, atol=1e-3)
+                    found = found[count:]
+            super().advance(plan, sampled)
 
-        return model.forward(np.array(tokens), np.arange(len(tokens)), [-1], attention)[0]
-
-    for prompt, generated in zip(prompts, decoder.generated, strict=True):
-        assert generated == [logits_after(prompt).argmax()]
-    while rows := decoder.rows:
-        expected = np.stack([logits_after(prompts[row] + decoder.generated[row]) for row in rows])
-        decoder.step()
-        found = decoder.batch.logits.get()[: len(rows)]
-        np.testing.assert_allclose(found, expected, atol=1e-3)
-        assert [decoder.generated[row][-1] for row in rows] == found.argmax(axis=1).tolist()
-    lengths = set(map(len, decoder.generated))
+    spec = kv.CacheSpec(model.num_layers, model.num_kv_heads, model.head_dim, 16, "float32")
+    with (
+        examples.cupy.cuda.Stream(non_blocking=True),
+        getattr(examples, setup)(spec, len(prompts), 5, 27) as (cache, batch),
+    ):
+        runner = examples.GraphRunner(on_gpu, cache, batch, draft=2)
+        checked = Checked(batch, runner, chunk=27, draft=2, end_tokens=range(70))
+        lengths = {len(request.generated) for request in checked.generate(prompts, 20)}
     assert len(lengths) > 2, "rows must leave the batch at different steps"
     assert max(lengths) == 20
+    assert len(sizes) > 2, "several graphs must run"
+    assert checked.num_drafted
+
+
+def test_drafts_preemption_and_the_host_tier_give_the_host_devices_tokens(examples, host, tiny):  # noqa: F811
+    flags = "--model", tiny, "--max-new-tokens=40"
+    tight = "--draft=3", "--chunk=24", "--gpu-blocks=6", "--json"
+    result = run_main("cupy_decode", *flags, *tight, *(f"--prompt={text}" for text in CROWD))
+    assert column(result) == tokens_of(host, CROWD, *flags)
+    for name in "drafts accepted", "drafts rejected", "swaps", "tokens from the host":
+        assert counts(result)[name] > 0, result.stderr
 
 
 def test_a_model_folder_gives_the_tokens_of_the_numpy_example(examples, host, tiny):  # noqa: F811
@@ -67,14 +88,12 @@ def test_a_model_folder_gives_the_tokens_of_the_numpy_example(examples, host, ti
         ["b", "kvcuda" * 50, "paged", "cache"],
         ["--model", tiny, "--max-new-tokens=40"],
     )
-    result = run_example("cupy_decode", "--json", *flags, *(f"--prompt={text}" for text in prompts))
-    assert result.returncode == 0, result.stderr
-    found = [json.loads(line)["token_ids"] for line in result.stdout.splitlines()]
-    assert found == tokens_of(host, prompts, *flags)
+    result = run_main("cupy_decode", "--json", *flags, *(f"--prompt={text}" for text in prompts))
+    assert column(result) == tokens_of(host, prompts, *flags)
 
 
 def test_the_comparison_prints_a_line_for_each_batch(examples, tiny):  # noqa: F811
-    result = run_example("cupy_compare", "--model", tiny, "--batch", 1, 3, "--steps=20")
+    result = run_main("cupy_compare", "--model", tiny, "--batch", 1, 3, "--steps=20")
     assert result.returncode == 0, result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()[-2:]] == ["1", "3"]
 

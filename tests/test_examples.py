@@ -1,6 +1,14 @@
+import contextlib
+import importlib
+import io
 import json
+import multiprocessing
 import os
+import re
 import shutil
+import subprocess
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +19,8 @@ import kvcuda as kv
 from .helpers import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
+sys.path.append(str(EXAMPLES))
+engine, llama, ranks = map(importlib.import_module, ("engine", "llama", "ranks"))
 
 # Greedy tokens from transformers 5.27 in float32, with no chat template or special tokens.
 GREEDY = {
@@ -21,18 +31,67 @@ GREEDY = {
 }
 
 
-def run_generate(*flags, prompts=()):
-    flags += tuple(f"--prompt={prompt}" for prompt in prompts)
-    return run_python(EXAMPLES / "generate.py", "--json", *flags, path=EXAMPLES)
+# The tiny model gives each of these 40 new tokens without ending, so each grows to 5 blocks.
+CROWD = ["blocks" * 5, "tensor" * 5, "layer" * 6, "draft" * 6]
+
+needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")
+
+
+def run_main(name, *flags):
+    """Run an example as a shell would, but in this process, which is quicker."""
+    argv, out, err, code = [name, *map(str, flags)], io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", argv),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            importlib.import_module(name).main()
+        except SystemExit as end:
+            code = 1
+            print(end.code, file=err)
+    return subprocess.CompletedProcess(argv, code, out.getvalue(), err.getvalue())
+
+
+def run_generate(dev, prompts, *flags):
+    flags = "--device", "cpu" if dev.ordinal is None else 0, "--json", *flags
+    return run_main("generate", *flags, *(f"--prompt={prompt}" for prompt in prompts))
+
+
+def column(result, name="token_ids"):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line)[name] for line in result.stdout.splitlines()]
+
+
+def counts(result):
+    return {name: int(n) for name, n in re.findall(r"^([a-z ]+): (\d+)$", result.stderr, re.M)}
 
 
 def tokens_of(dev, prompts, *flags):
-    result = run_generate("--device", "cpu" if dev.ordinal is None else 0, *flags, prompts=prompts)
-    assert result.returncode == 0, result.stderr
+    result = run_generate(dev, prompts, *flags)
+    assert column(result, "prompt") == list(prompts)
     assert dev.name in result.stderr
-    lines = [json.loads(line) for line in result.stdout.splitlines()]
-    assert [line["prompt"] for line in lines] == list(prompts)
-    return [line["token_ids"] for line in lines]
+    return column(result)
+
+
+def logits_with_no_cache(model, tokens, count=1):
+    """Those of the last `count` tokens."""
+
+    def attention(layer, q, k, v):
+        return llama.attend(q, k, v)
+
+    positions = np.arange(len(tokens))
+    return model.forward(np.array(tokens), positions, positions[-count:], attention)
+
+
+def tokens_with_no_cache(folder, prompts, count):
+    model, results = llama.Llama(str(folder)), []
+    for prompt in prompts:
+        tokens, new = [ord(letter) - ord("a") for letter in prompt], []
+        while len(new) < count and not model.end_tokens.intersection(new):
+            new.append(int(logits_with_no_cache(model, tokens + new).argmax()))
+        results.append(new)
+    return results
 
 
 @pytest.fixture(scope="module")
@@ -68,54 +127,127 @@ def tiny(tmp_path_factory):
     return folder
 
 
-@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the model from the hub")
-def test_the_real_model_gives_the_tokens_of_transformers(dev):
-    found = tokens_of(dev, GREEDY, "--dtype", "float32", "--max-new-tokens", 24)
+@needs_hub
+@pytest.mark.parametrize(
+    "flags", ["--draft=3", pytest.param("--ranks=3 --chunk=3", marks=pytest.mark.long)]
+)
+def test_the_real_model_gives_the_tokens_of_transformers(dev, flags):
+    found = tokens_of(dev, GREEDY, "--max-new-tokens", 24, *flags.split())
     assert found == [[int(token) for token in text.split()] for text in GREEDY.values()]
 
 
-def test_prompts_leave_the_batch_as_they_end(dev, host, tiny):
-    prompts, flags = (
-        ["b", "kvcuda" * 50, "paged", "cache"],
-        ("--model", tiny, "--max-new-tokens", 40),
-    )
-    together = tokens_of(dev, prompts, *flags)
-    assert together == [tokens_of(host, [prompt], *flags)[0] for prompt in prompts]
-    assert len({len(tokens) for tokens in together}) > 2
-    for tokens in together:
-        assert all(token > 2 for token in tokens[:-1])
-        assert len(tokens) == 40 or tokens[-1] <= 2
+@pytest.mark.parametrize("flags", ["", "--chunk=1", "--chunk=7 --draft=2", "--draft=50"])
+def test_chunks_and_drafts_change_no_token(dev, tiny, flags):
+    prompts = ["b", "kvcuda" * 50, "paged", "cache", *CROWD]
+    found = tokens_of(dev, prompts, "--model", tiny, "--max-new-tokens", 40, *flags.split())
+    assert found == tokens_with_no_cache(tiny, prompts, 40)
+    assert len(set(map(len, found))) > 2, "prompts must leave the batch at different steps"
 
 
-def test_swapping_gives_the_same_tokens(dev, tiny):
-    prompts = ["paged" * 3, "cache" * 3, "kvcuda" * 2, "blocks" * 5]
-    flags = "--model", tiny, "--max-new-tokens", 20, "--device", "cpu" if dev.ordinal is None else 0
-    roomy, tight = (
-        run_generate(*flags, *more, prompts=prompts) for more in ([], ["--gpu-blocks=4"])
-    )
-    assert (tight.returncode, tight.stdout) == (0, roomy.stdout), tight.stderr
-    assert int(tight.stderr.split("swaps:")[1]) > 0
+@pytest.mark.parametrize("flags", ["", "--chunk=9 --draft=3", "--draft=3 --ranks=2"])
+def test_preempted_requests_resume_from_the_host(dev, tiny, flags):
+    flags = "--model", tiny, "--max-new-tokens=40", "--gpu-blocks=6", *flags.split()
+    result = run_generate(dev, CROWD, *flags)
+    assert column(result) == tokens_with_no_cache(tiny, CROWD, 40)
+    assert column(result, "cached_tokens") == [0] * len(CROWD)
+    assert counts(result).keys() >= {"swaps", "tokens from the host"}
+    assert all(counts(result).values()), result.stderr
 
 
 def test_prefixes_are_reused_within_a_run_and_across_runs(dev, tiny, tmp_path):
     prompts = ["paged" * 8 + "cache", "paged" * 8 + "blocks" * 2, "paged" * 6 + "kv"] * 2
-    device = "--device", "cpu" if dev.ordinal is None else 0
 
     def run(model, *flags):
-        result = run_generate(*device, "--model", model, *flags, prompts=prompts)
-        assert result.returncode == 0, result.stderr
-        lines = [json.loads(line) for line in result.stdout.splitlines()]
-        return [line["token_ids"] for line in lines], [line["cached_tokens"] for line in lines]
+        result = run_generate(dev, prompts, "--model", model, "--disk", tmp_path / "kv", *flags)
+        return column(result), column(result, "cached_tokens")
 
-    alone = [tokens_of(kv.Device("cpu"), [prompt], "--model", tiny)[0] for prompt in prompts[:3]]
-    disk = "--disk", tmp_path / "kv"
-    assert run(tiny, *disk) == (alone * 2, [0, 32, 16, 32, 48, 16])
-    assert run(tiny, *disk, "--gpu-blocks=8") == (alone * 2, [32, 48, 16] * 2)
+    expected = tokens_with_no_cache(tiny, prompts, 24)
+    assert run(tiny) == (expected, [0, 32, 16, 32, 48, 16])
+    assert run(tiny, "--draft=2") == (expected, [32, 48, 16] * 2)
+    assert run(tiny, "--gpu-blocks=8")[0] == expected
 
     retrained = shutil.copytree(tiny, tmp_path / "model")
     weights = load_file(tiny / "model.safetensors")
     save_file({name: -weight for name, weight in weights.items()}, retrained / "model.safetensors")
-    assert run(retrained, *disk)[1][0] == 0
+    assert run(retrained)[1][0] == 0
+
+
+def test_ranks_reuse_their_own_heads_from_one_disk(host, tiny, tmp_path):
+    prompts, flags = ["paged" * 8], ["--model", tiny, "--disk", tmp_path, "--json", "--device=cpu"]
+    expected = tokens_with_no_cache(tiny, prompts, 24)
+    first = run_python(
+        EXAMPLES / "generate.py", *flags, "--ranks=2", "--prompt", *prompts, path=EXAMPLES
+    )
+    second = run_generate(host, prompts, *flags, "--ranks=2")
+    assert (column(first), column(first, "cached_tokens")) == (expected, [0])
+    assert (column(second), column(second, "cached_tokens")) == (expected, [32])
+
+
+def fail(group):
+    group.all_gather(0)
+    raise MemoryError("no room")
+
+
+def die(group):
+    group.all_gather(0)
+    if group.rank == 2:
+        os._exit(1)
+    group.all_gather(0)
+
+
+@pytest.mark.parametrize(
+    ("others", "message"), [(fail, "rank 1 failed: MemoryError: no room"), (die, "rank has died")]
+)
+def test_a_rank_that_ends_early_ends_the_others(others, message):
+    with pytest.raises(RuntimeError, match=message):
+        ranks.run_ranks(3, lambda group: [group.all_gather(0) for _ in range(2)], others)
+    assert not multiprocessing.active_children()
+
+
+class Counter:
+    """A runner for the model whose next token is the last plus one, modulo 10."""
+
+    def __init__(self):
+        self.steps = []
+
+    def padding(self, num_tokens):
+        return {}
+
+    def run(self, step, tokens, wanted):
+        self.steps.append(np.diff(step.query_starts.numpy()).tolist())
+        return [(tokens[index] + 1) % 10 for index in wanted]
+
+
+def count_on(host, prompts, max_new_tokens, max_rows=8, num_blocks=32, **options):
+    """The new tokens, and how many tokens each row had at each step."""
+    cache = kv.PagedCache(kv.CacheSpec(1, 1, 4, 16, "float32"), num_blocks, device=host)
+    with kv.PrefixCache(cache, model="counter") as prefix:
+        batch = kv.Batch(prefix, max_rows=max_rows, max_blocks=8, stream=host.stream())
+        runner = Counter()
+        requests = engine.Engine(batch, runner, **options).generate(prompts, max_new_tokens)
+    return [request.generated for request in requests], runner.steps
+
+
+def test_a_step_mixes_decoding_with_as_many_prompts_as_fit(host):
+    prompts = [[1] * 3, [2] * 4, [3] * 20, [4]]
+    new, steps = count_on(host, prompts, 3, max_rows=3, chunk=10)
+    assert new == [[2, 3, 4], [3, 4, 5], [4, 5, 6], [5, 6, 7]]
+    assert steps == [[3, 4, 3], [1, 1, 8], [1, 1, 8], [1, 1], [1, 1], [1, 1]]
+
+
+def test_right_drafts_save_steps_and_stop_at_the_end(host):
+    prompt = [*range(10), 0]
+    assert count_on(host, [prompt], 7, chunk=99, draft=4) == ([[1, 2, 3, 4, 5, 6, 7]], [[15], [2]])
+    assert count_on(host, [prompt], 7, chunk=99, draft=4, end_tokens={3}) == ([[1, 2, 3]], [[15]])
+
+
+def test_a_request_that_can_never_fit_raises(host):
+    with pytest.raises(kv.CacheFullError):
+        count_on(host, [[1], [2] * 40], 3, num_blocks=2, chunk=16)
+
+
+def test_no_new_tokens(host, tiny):
+    assert tokens_of(host, ["paged"], "--model", tiny, "--max-new-tokens=0") == [[]]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
@@ -131,21 +263,24 @@ def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
         (["--prompt=\udcff"], "not valid UTF-8"),
         (["--prompt=b", "--max-new-tokens=400"], "passes the model's 400"),
         (["--max-new-tokens=-1"], "must be 0 or more"),
+        (["--chunk=0"], "--chunk is 0, but must be 1 or more"),
+        (["--draft=-1"], "--draft is -1, but must be 0 or more"),
+        (["--ranks=0"], "--ranks is 0, but must be 1 or more"),
+        (["--ranks=3"], "must divide the model's 2 KV heads"),
         (["--prompt=b", "--gpu-blocks=1"], "alone may need 2"),
         (["--prompt=b", "--disk=/dev/null/kv"], "cannot store blocks in"),
         (["--device=gpu"], "device must be"),
         (["--model=./nowhere"], "no such folder"),
     ],
 )
-def test_bad_flags(tiny, flags, message):
-    result = run_generate("--device=cpu", "--model", tiny, *flags)
-    assert (result.returncode != 0, result.stdout) == (True, "")
+def test_bad_flags(host, tiny, flags, message):
+    result = run_generate(host, [], "--model", tiny, *flags)
+    assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
-    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_truncated_file_is_named(tiny, tmp_path, name):
+def test_a_truncated_file_is_named(host, tiny, tmp_path, name):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     os.truncate(tmp_path / name, 100)
-    assert name in run_generate("--device=cpu", "--model", tmp_path).stderr.splitlines()[-1]
+    assert name in run_generate(host, [], "--model", tmp_path).stderr.splitlines()[-1]
