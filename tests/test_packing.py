@@ -200,9 +200,46 @@ def test_room_is_reserved_for_the_worst_case_and_given_back(dev, s):
     assert host.nbytes == bodies + raw // 8
     good.values[1][0, :4].copy_from(bad.values[1][0, :4])  # One tile.
     mover.offload([0, 1], [1, 2]).wait()
-    assert host.nbytes == bodies + 2048
+    assert host.nbytes == bodies + raw // 16  # A slab.
     host.close()
     assert host.nbytes == dev._pool.spare_bytes == 0
+
+
+def one_raw_tile_each(dev, num_blocks):
+    cache, model = cache_pair(dev, TWO_LAYERS, num_blocks, seeded(normal))
+    model.values[1][:, :4] = noise(model.values[1][:, :4].shape)
+    cache.values[1].copy_from(model.values[1])
+    return cache, model
+
+
+def test_small_spills_share_a_slab(dev):
+    cache, model = one_raw_tile_each(dev, 12)
+    mover, host = packed_mover(cache, 6)
+    mover.offload(range(6), range(6)).wait()
+    assert host.nbytes == 6 * body_bytes(TWO_LAYERS) + max_spill_bytes(TWO_LAYERS)
+    mover.retrieve(range(6), range(6, 12)).wait()
+    model.copy_blocks(range(6), range(6, 12))
+    assert_cache(cache, model)
+
+
+@pytest.mark.parametrize("reader", ["retrieve", "view"])
+def test_the_gaps_in_a_slab_stay_while_it_is_read(dev, s, reader):
+    cache, model = one_raw_tile_each(dev, 8)
+    (mover, host), other = packed_mover(cache), dev.stream()
+    mover.offload([0, 1], [0, 1]).wait()
+    before = stored(host, 1)
+    with hold(s):
+        reading = mover.retrieve([1], [7], stream=s) if reader == "retrieve" else host._pieces(1)
+        mover.offload([2, 3], [0, 2], stream=other).wait()  # The first spill leaves a gap.
+    if reader == "view":
+        assert b"".join(piece.tobytes() for piece in reading) == before
+    else:
+        reading.wait()
+        model.copy_blocks([1], [7])
+        assert_cache(cache, model)
+    del reading
+    assert host.nbytes == 4 * body_bytes(TWO_LAYERS) + max_spill_bytes(TWO_LAYERS)
+    assert stored(host, 1) == before
 
 
 def test_reservations_are_reused_without_the_driver(dev, s):
@@ -225,7 +262,7 @@ def test_spills_of_every_size_leave_little_spare_memory(dev):
         for first in range(0, 16, 4):
             plane[:, first : first + 4].copy_from(wild)
             mover.offload(range(8), range(8)).wait()
-    assert dev._pool.spare_bytes <= (16 + 3 * 8 + 8) * 2**16  # Four sizes, and some tables.
+    assert dev._pool.spare_bytes <= (2 * 8 * 2 + 8) * 2**16  # Two slabs a block, and some tables.
 
 
 def test_handles_that_have_ended_keep_no_memory(dev):
@@ -343,7 +380,7 @@ def test_a_spill_is_never_read_past_its_end(dev):
     mover, host = packed_mover(cache)
     restore(host, 0, b"\0\1\0\0\4\0\0\0" + bytes(body_bytes(spec) - 8) + b"\xff" * 32)
     whole = stored(host, 0)
-    host._drop_spill(0)  # The next spill gets that memory, so more 0xFF lies past its end.
+    host._spills.drop([0])  # The next spill gets that memory, so more 0xFF lies past its end.
     restore(host, 0, whole[:-10])
     mover.retrieve([0], [0]).wait()
     assert bits(cache.keys[0]).ravel().tolist() == [0x7800] * 32 + [0] * 32

@@ -84,17 +84,13 @@ class HostCache:
         most = least + (max_spill_bytes(self._spec) if self._spills else 0)
         if not least <= nbytes <= most:
             raise ValueError(f"a block has {least:,} to {most:,} bytes, not {nbytes:,}")
-        if self._spills:
-            self._spills.replace(block, nbytes - least)
-        return self._pieces(block)
+        spill = self._spills.replace(block, nbytes - least) if self._spills else None
+        return [self._body(block)] if spill is None else [self._body(block), spill]
 
     def _settle(self) -> None:
         """Give back what the offloads that have ended had reserved, and did not use."""
         if self._spills:
             self._spills.settle()
-
-    def _drop_spill(self, block: int) -> None:
-        self._room(block, self._block_bytes)
 
     def close(self) -> None:
         """Wait for this pool's transfers, and give back its memory, which waits for the GPU."""

@@ -1,15 +1,22 @@
-"""The spills of a packed host cache: reserved whole for an offload, and cut to size after it.
+"""Where each packed block's spill lies: end to end with others, in a *slab* of host memory.
 
-A block never keeps its spill for the next offload, so a queued retrieve can hold on to the one
-that it was given. Few blocks of real KV have one, so only those cost an object. The GIL is the
-only lock here. Allocating from the pool may let another thread run, and so may making a container.
+An offload reserves a slab from the device's pool for each block, since only the kernel learns the
+spills' sizes. Those that it did not use go back. Slabs that are under half full are merged. The
+packed tier brings slabs of its own, and moves every spill out of the pool's.
+
+Queued work and views read spills in place, under a `Loan`. While a slab is on loan, its memory is
+kept and no spill in it is overwritten, so a spill may be dropped or moved at any time.
+
+The GIL is the only lock here. Allocating from the pool may let another thread run, and so may
+making a container.
 """
 
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memcpy
+from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.string cimport memmove
+from libcpp.algorithm cimport find
 from libcpp.vector cimport vector
 
 from ..core._dtypes cimport as_dtype
@@ -24,42 +31,73 @@ from ..core._pinned import require_host_room
 cdef int64_t CHECKED_BYTES = 64 << 20  # Asking Linux what is available takes about 50 us.
 
 
+cdef inline int64_t aligned(int64_t nbytes) noexcept:
+    return (nbytes + 3) & -4  # The kernels read spills in words.
+
+
 @cython.final
 @cython.no_gc
-cdef class Spill:
-    cdef Allocation memory
-    cdef int64_t nbytes
+cdef class Slab:
+    cdef object owner  # Gives the memory back when it is dropped.
+    cdef char* address
+    cdef int64_t nbytes, end, live_bytes  # Dropped spills leave gaps before `end`.
+    cdef int64_t pool_bytes  # What it takes from the device's pool: 0 for the tier's own.
+    cdef int64_t num_loans, num_writers
+    cdef vector[int32_t] blocks  # In the order of their spills.
+
+
+@cython.final
+@cython.no_gc
+cdef class Loan:
+    cdef Slab slab
+    cdef bint writes
+
+    def __cinit__(self, Slab slab not None, bint writes):
+        self.slab, self.writes = slab, writes
+        slab.num_loans += 1
+        slab.num_writers += writes
+
+    def __dealloc__(self):
+        if self.slab is not None:
+            self.slab.num_loans -= 1
+            self.slab.num_writers -= self.writes
 
 
 @cython.final
 cdef class Reservation:
-    """The largest spill for each block of one offload."""
+    """Room for the largest spill of each block of one offload."""
 
-    cdef Batch slots
+    cdef Batch room
     cdef vector[int32_t] blocks
     cdef Spillway spillway
-    cdef list used  # The slots that were written, for retrieves that were queued behind it.
+    cdef list loans  # Of the slabs that were written, for retrieves that were queued behind it.
     cdef Event end
     cdef bint failed
     cdef int64_t number
 
 
-cdef struct Writer:
-    int64_t number  # Of the block's last offload while that is unsettled, and otherwise 0.
-    int64_t index
+cdef struct Spill:
+    char* address
+    int64_t nbytes  # The most that it may be, while its offload is unsettled.
+    int64_t offload, index  # That offload's number, or else 0, and the block's place in it.
 
 
 @cython.final
 cdef class Spills:
     cdef Pool pool
     cdef int64_t max_bytes, held_bytes, last_number
-    cdef dict settled  # Spills, by block.
+    cdef vector[Spill] table  # By block.
+    cdef dict slabs  # By block, of the spills that are settled.
     cdef dict unsettled  # Reservations, by number.
-    cdef vector[Writer] writers
+    cdef dict sparse  # The slabs that are under half full, as keys.
+    cdef dict in_pool  # With `own_slabs`, the blocks whose spills have yet to move, as keys.
+    cdef Slab filling  # Where the last spill was moved to.
+    cdef public bint own_slabs
 
     def __init__(self, Pool pool not None, int64_t num_blocks, int64_t max_bytes):
-        self.pool, self.max_bytes, self.settled, self.unsettled = pool, max_bytes, {}, {}
-        self.writers.resize(num_blocks)
+        self.pool, self.max_bytes = pool, max_bytes
+        self.slabs, self.unsettled, self.sparse, self.in_pool = {}, {}, {}, {}
+        self.table.resize(num_blocks)
 
     @property
     def nbytes(self):
@@ -74,14 +112,14 @@ cdef class Spills:
             require_host_room(growth, f"{count:,} blocks, in case they do not pack,")
         cdef Reservation reservation = Reservation.__new__(Reservation)
         try:
-            reservation.slots = Batch(self.pool, count, self.max_bytes)
+            reservation.room = Batch(self.pool, count, self.max_bytes)
         except MemoryError:
             self.pool.trim()  # What it did get.
             raise
-        reservation.blocks, reservation.used = route.host_blocks, []
+        reservation.blocks, reservation.loans = route.host_blocks, []
         reservation.spillway = route.spillway = Spillway(self.pool, count, True)
         for i in range(count):
-            route.spillway.point(i, reservation.slots.addresses[i], self.max_bytes)
+            route.spillway.point(i, reservation.room.addresses[i], self.max_bytes)
         route.owners.append(reservation)
         return reservation
 
@@ -89,118 +127,194 @@ cdef class Spills:
         """Make it its blocks' last offload. This and `lend` go in the order of the transfers."""
         self.last_number = reservation.number = self.last_number + 1
         self.unsettled[reservation.number] = reservation
-        self.held_bytes += reservation.slots.nbytes * reservation.blocks.size()
+        self.held_bytes += reservation.room.nbytes * reservation.blocks.size()
         for i in range(reservation.blocks.size()):
-            self.drop(reservation.blocks[i])
-            self.writers[reservation.blocks[i]] = Writer(reservation.number, i)
+            self.remove(reservation.blocks[i])
+            spill = Spill(reservation.room.addresses[i], self.max_bytes, reservation.number, i)
+            self.table[reservation.blocks[i]] = spill
 
     def watch(self, Reservation reservation, Event end):
-        """Settle it after `end`. With None the offload failed, and its spills stay whole."""
+        """Settle it after `end`. With None the offload failed, and its blocks have no spills."""
         reservation.end, reservation.failed = end, end is None
 
     def lend(self, Route route):
         """Give a retrieve its blocks' spills."""
-        cdef Spill spill
         cdef Reservation last = None
-        spillway = route.spillway
         for i in range(route.blocks.size()):
-            writer = self.writers[route.host_blocks[i]]
-            if writer.number:
-                if last is None or last.number != writer.number:
-                    last = self.unsettled[writer.number]
+            spill = self.table[route.host_blocks[i]]
+            route.spillway.point(i, spill.address, spill.nbytes)
+            if spill.offload:
+                if last is None or last.number != spill.offload:
+                    last = self.unsettled[spill.offload]
                     route.owners.append(last)
-                spillway.point(i, last.slots.addresses[writer.index], self.max_bytes)
-                spillway.count_later(last.spillway, writer.index)
-            elif self.settled and (spill := self.settled.get(route.host_blocks[i])) is not None:
-                route.owners.append(spill.memory)
-                spillway.point(i, spill.memory.address, spill.nbytes)
-                spillway.known_bytes += spill.nbytes
+                route.spillway.count_later(last.spillway, spill.index)
+            elif spill.nbytes:
+                route.owners.append(Loan.__new__(Loan, self.slabs[route.host_blocks[i]], False))
+                route.spillway.known_bytes += spill.nbytes
 
-    def array(self, int64_t block):
+    def array(self, int64_t block, bint writes=False):
         """A view of the spill of a block whose offload has ended, or None."""
-        self.settle()
-        cdef Spill spill = self.settled.get(block)
-        if spill is None:
-            return None
+        if self.table.at(block).offload:
+            self.settle()
         cdef View view = View.__new__(View)
-        view.owner, view.data, view.element = spill.memory, spill.memory.address, as_dtype(np.uint8)
-        view.rank, view.extent[0], view.stride[0] = 1, spill.nbytes, 1
+        if block not in self.slabs:
+            return None
+        view.owner = Loan.__new__(Loan, self.slabs[block], writes)
+        view.data, view.extent[0] = self.table[block].address, self.table[block].nbytes
+        view.rank, view.stride[0], view.element = 1, 1, as_dtype(np.uint8)
         return view.host_array()
 
     def replace(self, int64_t block, int64_t nbytes):
-        """Give a block a spill for the host to fill, or with 0 none. Queued work keeps the old."""
-        self.settle()
-        cdef Allocation memory = self.allocate(nbytes) if nbytes else None
-        self.drop(block)
-        self.writers.at(block).number = 0
+        """Give a block a new spill, and return a view for the host to fill. With 0 it has none."""
         if nbytes:
-            self.keep(block, memory, nbytes)
+            self.put(block, self.pool_slab(self.pool.allocate(self.max_bytes, True, False)), nbytes)
+        else:
+            self.remove(block)
+        return self.array(block, True)
+
+    def drop(self, blocks):
+        for block in blocks:
+            self.remove(block)
 
     def clear(self):
         self.settle()
-        for block in list(self.settled):
-            self.drop(block)
+        self.drop(list(self.slabs))
+
+    def leave_pool(self, take_slab):
+        """Move the spills into own slabs, and return whether there were enough.
+
+        `take_slab()` gives the bytes of one more and their owner, or None. It may drop spills.
+        """
+        cdef Slab fresh = None
+        try:
+            for block in list(self.in_pool):
+                while block in self.in_pool and not (<Slab>self.slabs[block]).num_writers:
+                    slab = fresh or self.slab_with_room(self.table[block].nbytes)
+                    if slab is not None:
+                        self.move(block, slab)
+                        fresh = None
+                    elif taken := take_slab():
+                        fresh = own_slab(taken[0], taken[1])
+                    else:
+                        return False
+            return True
+        finally:
+            self.merge_sparse()
 
     cpdef int settle(self) except -1:
         """Give back what the offloads that have ended did not use."""
-        cdef Reservation each
-        cdef dict loose = {}
         if self.unsettled:
             self.pool.timeline.sweep()
-        for each in list(self.unsettled.values()):
-            if each.failed or each.end is not None and each.end.retired:
-                self.take_used(each, loose)
-        for block, spill in loose.items():
-            self.shrink(block, spill)
-        return 0
+            for number in list(self.unsettled):
+                self.settle_offload(number)
+        return self.merge_sparse()
 
-    cdef int take_used(self, Reservation reservation, dict loose) except -1:
-        """Adds to `loose` the spills that have much more memory than they need."""
-        cdef int64_t nbytes
-        if self.unsettled.pop(reservation.number, None) is None:
+    cdef int settle_offload(self, int64_t number) except -1:
+        cdef Reservation ended = self.unsettled.get(number)
+        if ended is None or not (ended.failed or ended.end is not None and ended.end.retired):
             return 0
-        self.held_bytes -= reservation.slots.nbytes * reservation.blocks.size()
-        for i in range(reservation.blocks.size()):
-            block = reservation.blocks[i]
-            nbytes = self.max_bytes if reservation.failed else reservation.spillway.count(i)
-            if nbytes:
-                reservation.used.append(reservation.slots.take(i))
-            if self.writers[block].number == reservation.number:
-                self.writers[block].number = 0
-                if nbytes:
-                    spill = self.keep(block, reservation.used[-1], nbytes)
-                    if nbytes <= self.max_bytes // 4:
-                        loose[block] = spill
-        reservation.slots.clear()
-        reservation.end = None
+        del self.unsettled[number]
+        self.held_bytes -= ended.room.nbytes * ended.blocks.size()
+        for i in range(ended.blocks.size()):
+            block = ended.blocks[i]
+            is_last = self.table[block].offload == number
+            if is_last:
+                self.remove(block)
+            if not ended.failed and (nbytes := ended.spillway.count(i)):
+                slab = self.pool_slab(ended.room.take(i))
+                ended.loans.append(Loan.__new__(Loan, slab, False))
+                if is_last:
+                    self.put(block, slab, nbytes)
+        if not ended.failed:  # Otherwise queued work may still write there, and its route owns it.
+            ended.room.clear()
+        ended.end = None
         return 0
 
-    cdef int shrink(self, int64_t block, Spill spill) except -1:
-        try:
-            memory = self.allocate(spill.nbytes)
-        except MemoryError:
+    cdef Slab pool_slab(self, Allocation memory):
+        cdef Slab slab = Slab.__new__(Slab)
+        slab.owner, slab.address = memory, memory.address
+        slab.nbytes, slab.pool_bytes = self.max_bytes, memory.nbytes
+        return slab
+
+    cdef Slab slab_with_room(self, int64_t nbytes):
+        """One of the own slabs. A sparse one will do, since no spill takes half of one."""
+        cdef Slab slab = self.filling
+        if slab is not None and slab.end + nbytes <= slab.nbytes:
+            return slab
+        for slab in self.sparse:
+            if not slab.num_loans:
+                self.close_gaps(slab)
+                return slab
+        return None
+
+    cdef int merge_sparse(self) except -1:
+        """Any two fit in one, so this needs no memory."""
+        cdef Slab slab, target = None
+        if len(self.sparse) < 2:
             return 0
-        if self.settled.get(block) is spill:  # Another thread may have replaced it meanwhile.
-            memcpy(memory.address, spill.memory.address, spill.nbytes)
-            self.drop(block)
-            self.keep(block, memory, spill.nbytes)
+        for slab in list(self.sparse):
+            if slab.num_loans or slab not in self.sparse:
+                continue
+            if target not in self.sparse:
+                target = slab
+                continue
+            self.close_gaps(target)
+            while not slab.blocks.empty():
+                self.move(slab.blocks.back(), target)
         return 0
 
-    cdef Allocation allocate(self, int64_t nbytes):
-        """Sizes are few, since the pool keeps as many of each as there ever were."""
-        cdef int64_t size = self.max_bytes
-        while size // 4 >= nbytes and size * 16 >= self.max_bytes:
-            size //= 4
-        return self.pool.allocate(size, True, False)
+    cdef void close_gaps(self, Slab slab) noexcept:
+        slab.end = 0
+        for block in slab.blocks:
+            spill = &self.table[block]
+            spill.address = <char*>memmove(slab.address + slab.end, spill.address, spill.nbytes)
+            slab.end += aligned(spill.nbytes)
 
-    cdef Spill keep(self, int64_t block, Allocation memory, int64_t nbytes):
-        cdef Spill spill = Spill.__new__(Spill)
-        spill.memory, spill.nbytes = memory, nbytes
-        self.settled[block] = spill
-        self.held_bytes += memory.nbytes
-        return spill
+    cdef int move(self, int32_t block, Slab slab) except -1:
+        memmove(slab.address + slab.end, self.table[block].address, self.table[block].nbytes)
+        self.filling = slab
+        return self.put(block, slab, self.table[block].nbytes)
 
-    cdef int drop(self, int64_t block) except -1:
-        if self.settled and (spill := self.settled.pop(block, None)) is not None:
-            self.held_bytes -= (<Spill>spill).memory.nbytes
+    cdef int put(self, int32_t block, Slab slab, int64_t nbytes) except -1:
+        """Make the slab's next bytes the block's spill."""
+        self.remove(block)
+        self.table[block], self.slabs[block] = Spill(slab.address + slab.end, nbytes, 0, 0), slab
+        if slab.blocks.empty():
+            self.held_bytes += slab.pool_bytes
+        slab.blocks.push_back(block)
+        slab.end += aligned(nbytes)
+        slab.live_bytes += aligned(nbytes)
+        if self.own_slabs and slab.pool_bytes:
+            self.in_pool[block] = None
+            return 0
+        return self.review(slab)
+
+    cdef int remove(self, int32_t block) except -1:
+        cdef int64_t nbytes = self.table.at(block).nbytes
+        self.table[block] = Spill(NULL, 0, 0, 0)
+        cdef Slab slab = self.slabs.pop(block, None) if nbytes else None
+        if slab is None:
+            return 0
+        slab.blocks.erase(find(slab.blocks.begin(), slab.blocks.end(), block))
+        slab.live_bytes -= aligned(nbytes)
+        self.in_pool.pop(block, None)
+        if slab.blocks.empty():
+            self.held_bytes -= slab.pool_bytes
+            if slab is self.filling:
+                self.filling = None
+        return self.review(slab)
+
+    cdef int review(self, Slab slab) except -1:
+        if 0 < 2 * slab.live_bytes < slab.nbytes:
+            self.sparse[slab] = None
+        else:
+            self.sparse.pop(slab, None)
         return 0
+
+
+cdef Slab own_slab(memory, owner):
+    cdef Slab slab = Slab.__new__(Slab)
+    cdef int64_t start = memory.ctypes.data, end = start + len(memory)
+    slab.owner, slab.address = (memory, owner), <char*><uintptr_t>aligned(start)
+    slab.nbytes = (end & -4) - aligned(start)
+    return slab

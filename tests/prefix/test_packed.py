@@ -11,6 +11,7 @@ import weakref
 import zlib
 from contextlib import closing
 from fcntl import F_GETFL, fcntl
+from itertools import product
 from unittest.mock import Mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.offload._spills import Spills
 from kvcuda.stores import _host
 from kvcuda.stores._disk import INDEX_NAME, PACKED, RAW, Disk
+from kvcuda.stores._disk_files import BlockFiles
 
 from ..helpers import ROOT, canary
 from .helpers import (
@@ -52,7 +54,10 @@ def short_of_memory(monkeypatch):
 
     class Stingy:
         def __init__(self, *args):
-            self.spills = Spills(*args)
+            vars(self)["spills"] = Spills(*args)
+
+        def __setattr__(self, name, value):
+            setattr(self.spills, name, value)
 
         def __getattr__(self, name):
             return getattr(self.spills, name)
@@ -63,7 +68,7 @@ def short_of_memory(monkeypatch):
 
         def replace(self, block, nbytes):
             self.refuse(nbytes)
-            self.spills.replace(block, nbytes)
+            return self.spills.replace(block, nbytes)
 
         def refuse(self, nbytes):
             if nbytes and short[-1]:
@@ -184,7 +189,7 @@ def keep_hot(engine, salts):
 @pytest.mark.parametrize("policy", ["reuse", "lru"])
 def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
     with Engine(s, host=40, spec=WIDE, policy=policy) as engine:
-        for hot in range(1, 13):  # One to a shelf, which takes twelve of these spills.
+        for hot in range(1, 13):  # One to a slab, which takes twelve of these spills.
             for salt in hot, *((hot, cold) for cold in range(11)):
                 engine.serve(prompt("N"), salt)
                 keep_hot(engine, range(1, hot + 1))
@@ -197,7 +202,7 @@ def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
 
 
 @pytest.mark.parametrize("policy", ["reuse", "lru"])
-def test_all_shelves_but_one_are_half_full(s, policy):
+def test_all_slabs_but_one_are_half_full(s, policy):
     draw = random.Random(0)
     with Engine(s, host=30, policy=policy) as engine:
         tier = engine.host
@@ -205,9 +210,13 @@ def test_all_shelves_but_one_are_half_full(s, policy):
             salt = int(draw.paretovariate(0.4))
             engine.serve(prompt(random.Random(salt).choices("aANN", k=2)), salt)
             live = {}
-            for slot, shelf in tier._shelved.items():
-                live[id(shelf)] = live.get(id(shelf), 0) + len(tier.pieces(slot)[1])
+            for slot in range(30):
+                for address, nbytes in [(a.ctypes.data, len(a)) for a in tier.pieces(slot)[1:]]:
+                    slab = (address - tier.pieces(0)[0].ctypes.data) // BODY
+                    live[slab] = live.get(slab, 0) + nbytes
+            assert live.keys() <= set(range(30))
             assert sum(2 * nbytes < BODY for nbytes in live.values()) <= 1
+            tier.ledger.reap()
             assert tier.ledger.num_idle() == 30 - len(live)
         assert engine.hits[1] > 20
 
@@ -269,8 +278,22 @@ def test_a_queued_retrieve_keeps_its_spills_while_others_come_and_go(dev, s):
             for names in "CD", "EF", "GH":
                 engine.open(prompt(names), stream=other).publish().seq.close()
                 other.synchronize()
-                engine.host._arriving[-1].event.synchronize()
+                engine.host._arriving[-1][1].synchronize()
         assert request.check().seq.num_cached == 2 * N
+
+
+def test_a_spill_is_not_moved_while_the_disk_fills_it(s, tmp_path, monkeypatch):
+    store(s, tmp_path, tokens := prompt("A"))
+    real = BlockFiles.read
+
+    def read(*args):
+        engine.prefix.flush()
+        real(*args)
+
+    with Engine(s, host=4, disk=tmp_path) as engine:
+        monkeypatch.setattr(BlockFiles, "read", read)
+        assert engine.prefix.prefetch(tokens).result(PATIENCE) == N
+        assert (engine.load(tokens), engine.hits) == (1, (0, 1, 0))
 
 
 @pytest.mark.parametrize(("names", "kept"), [("aANb", 4), ("A" * 9, 6), ("a" * 7 + "A", 7)])
@@ -325,11 +348,17 @@ def test_no_room_to_reserve_costs_only_the_write_through(s, tmp_path, short_of_m
         assert (from_host(engine, prompt("ab")), len(block_files(tmp_path))) == (2, 2)
 
 
-@pytest.mark.parametrize("host_blocks", [0, 4])
-def test_no_room_for_the_spill_of_a_hit_is_a_miss_that_loses_nothing(
-    s, tmp_path, short_of_memory, host_blocks
+def test_a_hit_on_the_host_needs_no_room_for_its_spill(s, short_of_memory):
+    with Engine(s, host=4) as engine:
+        engine.serve(tokens := prompt("aBc"))
+        short_of_memory()
+        assert from_host(engine, tokens) == 3
+
+
+def test_no_room_for_a_spill_from_the_disk_is_a_miss_that_loses_nothing(
+    s, tmp_path, short_of_memory
 ):
-    with Engine(s, host=host_blocks, disk=tmp_path) as engine:
+    with Engine(s, disk=tmp_path) as engine:
         engine.serve(tokens := prompt("aBc"))
         short_of_memory()
         assert from_host(engine, tokens) == 1
@@ -489,10 +518,16 @@ DAMAGE = {
     "over the most": lambda folder, path: rewrite(folder, 1, bytes(BODY + SPILL + 1)),
     "short raw": lambda folder, path: rewrite(folder, 1, bytes(BODY), RAW),
 }
+QUICK_DAMAGE = {("changed spill", True), ("over the most", True), ("called raw", False)}
 
 
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("damage", "packed"),
+    [
+        case if case in QUICK_DAMAGE else pytest.param(*case, marks=pytest.mark.long)
+        for case in product(DAMAGE, [False, True])
+    ],
+)
 def test_a_damaged_packed_block_is_a_miss(s, tmp_path, warned, damage, packed):
     store(s, tmp_path, tokens := prompt("ANc"))
     DAMAGE[damage](tmp_path, block_files(tmp_path)[1])
