@@ -35,6 +35,10 @@ cdef class Backend:
     cdef int pin(self, char* address, size_t nbytes) except -1:
         raise NotImplementedError
 
+    def device_address(self, uintptr_t pinned):
+        """Where kernels reach memory that `pin` was given. It needs `can_map`."""
+        return pinned
+
     cdef int unpin(self, char* address) except -1:
         """May block until the whole device is idle."""
         raise NotImplementedError

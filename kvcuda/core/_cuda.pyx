@@ -239,11 +239,19 @@ cdef class CudaBackend(Backend):
         return self.leave(visit, cu.CUDA_SUCCESS, "")
 
     cdef int pin(self, char* address, size_t nbytes) except -1:
+        cdef unsigned flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP if self.can_map else 0
         visit = self.enter()
         with nogil:
             madvise(address, nbytes, MADV_DONTFORK)  # A fork would copy all of it at once.
-            status = cu.cuMemHostRegister(address, nbytes, 0)
+            status = cu.cuMemHostRegister(address, nbytes, flags)
         return self.leave(visit, status, f"pinning {nbytes:,} bytes of host memory")
+
+    def device_address(self, uintptr_t pinned):
+        cdef cu.CUdeviceptr mapped = 0
+        visit = self.enter()
+        status = cu.cuMemHostGetDevicePointer(&mapped, <void*>pinned, 0)
+        self.leave(visit, status, "mapping pinned memory")
+        return <uintptr_t>mapped
 
     cdef int unpin(self, char* address) except -1:
         visit = self.enter()

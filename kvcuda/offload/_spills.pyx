@@ -40,6 +40,7 @@ cdef inline int64_t aligned(int64_t nbytes) noexcept:
 cdef class Slab:
     cdef object owner  # Gives the memory back when it is dropped.
     cdef char* address
+    cdef int64_t device_offset  # From `address` to where kernels reach it.
     cdef int64_t nbytes, end, live_bytes  # Dropped spills leave gaps before `end`.
     cdef int64_t pool_bytes  # What it takes from the device's pool: 0 for the tier's own.
     cdef int64_t num_loans, num_writers
@@ -149,7 +150,9 @@ cdef class Spills:
                     route.owners.append(last)
                 route.spillway.count_later(last.spillway, spill.index)
             elif spill.nbytes:
-                route.owners.append(Loan.__new__(Loan, self.slabs[route.host_blocks[i]], False))
+                slab = <Slab>self.slabs[route.host_blocks[i]]
+                route.owners.append(Loan.__new__(Loan, slab, False))
+                route.spillway.point(i, spill.address + slab.device_offset, spill.nbytes)
                 route.spillway.known_bytes += spill.nbytes
 
     def array(self, int64_t block, bint writes=False):
@@ -194,7 +197,7 @@ cdef class Spills:
                         self.move(block, slab)
                         fresh = None
                     elif taken := take_slab():
-                        fresh = own_slab(taken[0], taken[1])
+                        fresh = own_slab(taken[0], taken[1], self.pool)
                     else:
                         return False
             return True
@@ -312,9 +315,10 @@ cdef class Spills:
         return 0
 
 
-cdef Slab own_slab(memory, owner):
+cdef Slab own_slab(memory, owner, Pool pool):
     cdef Slab slab = Slab.__new__(Slab)
     cdef int64_t start = memory.ctypes.data, end = start + len(memory)
     slab.owner, slab.address = (memory, owner), <char*><uintptr_t>aligned(start)
+    slab.device_offset = pool.timeline.backend.device_address(start) - start
     slab.nbytes = (end & -4) - aligned(start)
     return slab
