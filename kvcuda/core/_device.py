@@ -86,6 +86,8 @@ class Device:
 
     def _read_priority(self, priority: Priority) -> int:
         low, high = self._backend.lowest_priority, self._backend.highest_priority
+        if type(priority) is str and priority in ("low", "high"):  # As for nearly every transfer.
+            return low if priority == "low" else high
         names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
         if type(priority) is str and priority in names:  # Transfers come here at every step.
             return names[priority]

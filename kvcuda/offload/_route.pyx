@@ -2,11 +2,9 @@
 
 from collections import namedtuple
 
-import numpy as np
-
 cimport cython
-from libc.stdint cimport int32_t, int64_t
-from libcpp.algorithm cimport find, is_sorted
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libcpp.algorithm cimport find, is_sorted, sort
 from libcpp.vector cimport vector
 
 from ..core._integers cimport read_ints
@@ -60,12 +58,15 @@ cdef class Route:
         bint packed,
     ):
         cdef vector[int32_t]* parked = &host_blocks.ids
-        cdef const Py_ssize_t[::1] order
+        cdef vector[uint64_t] pairs  # The host's id above the cache's, so that they sort as one.
         self.blocks, self.host_blocks = blocks.ids, host_blocks.ids
         if not is_sorted(parked.begin(), parked.end()):
-            order = np.argsort(<int32_t[:parked.size()]>parked.data())
-            for i in range(order.shape[0]):
-                self.blocks[i], self.host_blocks[i] = blocks.ids[order[i]], parked[0][order[i]]
+            pairs.resize(parked.size())
+            for i in range(pairs.size()):
+                pairs[i] = <uint64_t>parked[0][i] << 32 | blocks.ids[i]
+            sort(pairs.begin(), pairs.end())
+            for i in range(pairs.size()):
+                self.blocks[i], self.host_blocks[i] = <int32_t>pairs[i], pairs[i] >> 32
         self.planes, self.kernel = planes, planes.kernel("stage_blocks")
         if packed:
             kernels = planes.table.pool.timeline.backend.kernels

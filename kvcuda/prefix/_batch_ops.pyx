@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
 
@@ -70,17 +71,20 @@ cdef class BatchOps:
             read_ints(counts, "counts", 0, MAX_COUNT, sizes)
         listed = self.read_sequences(seqs)
         if counts is None:
-            sizes.assign(len(listed), 1)
-        elif sizes.size() != <size_t>len(listed):
+            if flat.size() != <size_t>len(listed):
+                raise ValueError(f"tokens has {flat.size()} entries, but seqs has {len(listed)}")
+            for i in range(len(listed)):
+                (<BatchSequence>PyTuple_GET_ITEM(listed, i))._chain.append_one(flat[i])
+            return
+        if sizes.size() != <size_t>len(listed):
             raise ValueError(f"counts has {sizes.size()} entries, but seqs has {len(listed)}")
         for size in sizes:
             total += size
         if total != <int64_t>flat.size():
-            expected = f"seqs has {total}" if counts is None else f"counts add up to {total}"
-            raise ValueError(f"tokens has {flat.size()} entries, but {expected}")
+            raise ValueError(f"tokens has {flat.size()} entries, but counts add up to {total}")
         cdef const int32_t* next_tokens = flat.data()
         for i in range(len(listed)):
-            (<BatchSequence>listed[i])._chain.append(next_tokens, sizes[i])
+            (<BatchSequence>PyTuple_GET_ITEM(listed, i))._chain.append(next_tokens, sizes[i])
             next_tokens += sizes[i]
 
     def fit(self, seqs, starts, counts):
@@ -89,8 +93,8 @@ cdef class BatchOps:
         with self.lock:
             self.reap()
             self.check_step(plan, seqs)
-            plan.make(self.room, self.block_size, self.max_tokens, False)
-        return plan.num_fitting
+            plan.limit_tokens(self.max_tokens)
+            return plan.make(self.room, self.block_size, False)
 
     def commit(self, seqs, starts, counts, *, pad_rows=None, pad_tokens=None):
         """Queue the step in which `seqs[i]` gets `counts[i]` tokens from position `starts[i]`.
@@ -107,7 +111,7 @@ cdef class BatchOps:
             self.check_step(plan, seqs)
             steps = [table.new_step(len(plan.seqs), pad_rows, pad_tokens) for table in self.tables]
             (<BlockTable>self.tables[0]).check_tokens(steps[0], plan.num_tokens)
-            plan.make(self.room, self.block_size, self.max_tokens, True)
+            plan.make(self.room, self.block_size, True)
             self.carry_out(plan, steps)
         cdef Step step = steps[0]
         step.other_groups = tuple(steps[1:]) if len(steps) > 1 else None
@@ -119,10 +123,13 @@ cdef class BatchOps:
         cdef Event event = None
         cdef int64_t i, generation = self.tiers.generation
         update = Update(self.groups, self.tiers.writer, self.stream)
+        cdef const int32_t* starts = plan.batch[STARTS].data()
+        cdef const int32_t* counts = plan.batch[COUNTS].data()
         for i in range(len(plan.seqs)):
-            seq = <BatchSequence>plan.seqs[i]
-            update.start_at(seq, plan.batch[STARTS][i], generation)
-            seq.end = seq.start + plan.batch[COUNTS][i]
+            (<BatchSequence>PyTuple_GET_ITEM(plan.seqs, i)).start = starts[i]
+            (<BatchSequence>PyTuple_GET_ITEM(plan.seqs, i)).end = starts[i] + counts[i]
+        for i in plan.active:
+            update.start_at(<BatchSequence>plan.seqs[i], starts[i], generation)
         try:
             update.publish_windows()
             update.give_up(plan)
@@ -131,14 +138,17 @@ cdef class BatchOps:
                 update.save_states(seq)
             update.copy()
             update.share_blocks()
-            for seq in plan.seqs:
+            for i in plan.active:
+                seq = <BatchSequence>plan.seqs[i]
+                seq.find_quiet_range()
                 if seq.is_stale:
                     self.refresh_rows(seq)
             for i in range(len(steps)):
                 event = (<BlockTable>self.tables[i]).launch(plan.batch, steps[i], self.stream)
         except BaseException:  # Only the device can have failed. What they hold is in doubt.
             for seq in plan.seqs:
-                seq._generation = NEVER_CURRENT
+                seq._generation, seq.quiet_before = NEVER_CURRENT, 0
+            update.fence_blocks(self.stream.mark((), ()))
             raise
         return update.finish(event)
 
@@ -160,7 +170,7 @@ cdef class BatchOps:
             self._catch_up()
             seq.require_ready()
             update = Update(self.groups, self.tiers.writer, self.stream)
-            update.at_checkpoint = True
+            update.at_checkpoint, seq.quiet_before = True, 0
             update.start_at(seq, start, self.tiers.generation)
             if update.publishers:
                 update.publish_windows()
@@ -176,6 +186,7 @@ cdef class BatchOps:
         with self.lock:
             self._catch_up()
             parent.require_ready()
+            parent.quiet_before = 0  # Its last block is about to be shared.
             for theirs in parent._groups:
                 needed.push_back(theirs.group.is_state & parent.has_state)
                 held.push_back(theirs.claim.held.size())
@@ -257,7 +268,7 @@ cdef class BatchOps:
     @cython.final
     cdef int check_step(self, Plan plan, seqs) except -1:
         cdef BatchSequence seq
-        cdef int64_t i, start, end, most = self.max_blocks * self.block_size
+        cdef int64_t i, start, end, num_tokens = 0, most = self.max_blocks * self.block_size
         plan.seqs = self.read_sequences(seqs)
         if not <size_t>len(plan.seqs) == plan.batch[STARTS].size() == plan.batch[COUNTS].size():
             raise ValueError(
@@ -265,44 +276,57 @@ cdef class BatchOps:
                 f"{plan.batch[STARTS].size()} and {plan.batch[COUNTS].size()}"
             )
         plan.batch[ROWS].resize(len(plan.seqs))
+        cdef int32_t* rows = plan.batch[ROWS].data()
+        cdef const int32_t* starts = plan.batch[STARTS].data()
+        cdef const int32_t* counts = plan.batch[COUNTS].data()
         for i in range(len(plan.seqs)):
-            seq, start = <BatchSequence>plan.seqs[i], plan.batch[STARTS][i]
-            end = start + plan.batch[COUNTS][i]
+            seq, start = <BatchSequence>PyTuple_GET_ITEM(plan.seqs, i), starts[i]
+            end = start + counts[i]
             if not seq.start <= start <= seq.end:
                 check_start(seq, start, f"starts[{i}]")
-            if end > most:
-                raise ValueError(
-                    f"seqs[{i}] would reach {end} tokens, but max_blocks={self.max_blocks} "
-                    f"blocks hold {most}"
-                )
-            plan.batch[ROWS][i] = seq.row
-            plan.num_tokens += end - start
+            if not seq.is_quiet(start, end):
+                if end > most:
+                    raise ValueError(
+                        f"seqs[{i}] would reach {end} tokens, but max_blocks={self.max_blocks} "
+                        f"blocks hold {most}"
+                    )
+                plan.active.push_back(i)
+            rows[i] = seq.row
+            num_tokens += counts[i]
+        plan.num_tokens = num_tokens
         return 0
 
     @cython.final
-    cdef list read_sequences(self, seqs):
-        """A list of its own, since another thread may change the caller's."""
+    cdef tuple read_sequences(self, seqs):
+        """A copy, since another thread may change the caller's list."""
         cdef BatchSequence seq
         cdef Py_ssize_t i
         self.require_open()
         if not isinstance(seqs, (list, tuple)):
             raise TypeError(f"seqs must be a list of sequences, not {type(seqs)}")
-        listed = list(seqs)
-        self.num_calls += 1
+        cdef tuple listed = tuple(seqs)
+        cdef uint64_t call = self.num_calls + 1
+        self.num_calls = call
         for i in range(len(listed)):
-            if type(listed[i]) is not BatchSequence or (<BatchSequence>listed[i]).batch is not self:
-                if not isinstance(listed[i], Sequence):
-                    raise TypeError(f"seqs[{i}] must be a Sequence, not {type(listed[i])}")
-                raise ValueError(f"seqs[{i}] is not of this batch, but of another or of none")
-            seq = <BatchSequence>listed[i]
-            if seq.is_closed:
-                raise ValueError(f"seqs[{i}] is closed")
-            if not seq.is_ready:
-                raise ValueError(f"seqs[{i}] is not ready: poll() has not returned it yet")
-            if seq.last_call == self.num_calls:
-                raise ValueError(f"seqs[{i}] is listed twice")
-            seq.last_call = self.num_calls
+            if type(<object>PyTuple_GET_ITEM(listed, i)) is not BatchSequence:
+                self.refuse_sequence(listed[i], i)
+            seq = <BatchSequence>PyTuple_GET_ITEM(listed, i)
+            if seq.batch is not self or seq.is_closed or not seq.is_ready or seq.last_call == call:
+                self.refuse_sequence(seq, i)
+            seq.last_call = call
         return listed
+
+    @cython.final
+    cdef int refuse_sequence(self, seq, Py_ssize_t i) except -1:
+        if not isinstance(seq, Sequence):
+            raise TypeError(f"seqs[{i}] must be a Sequence, not {type(seq)}")
+        if type(seq) is not BatchSequence or (<BatchSequence>seq).batch is not self:
+            raise ValueError(f"seqs[{i}] is not of this batch, but of another or of none")
+        if (<BatchSequence>seq).is_closed:
+            raise ValueError(f"seqs[{i}] is closed")
+        if not (<BatchSequence>seq).is_ready:
+            raise ValueError(f"seqs[{i}] is not ready: poll() has not returned it yet")
+        raise ValueError(f"seqs[{i}] is listed twice")
 
 
 cdef int check_start(BatchSequence seq, int64_t start, str name) except -1:

@@ -5,7 +5,7 @@ from ._sequence cimport Sequence
 
 
 cdef enum:
-    NEVER_CURRENT = -1  # The generation of a sequence whose KV is in doubt, so it publishes no more.
+    NEVER_CURRENT = -1  # The generation of a sequence that must not publish: its KV is in doubt.
 
 
 @cython.final
@@ -16,9 +16,16 @@ cdef class BatchSequence(Sequence):
     cdef bint is_ready, is_closed, has_state
     cdef bint is_stale  # A row of a table lacks some of its ids.
     cdef uint64_t last_call  # The last one that listed it, to tell if a call lists it twice.
-    cdef int64_t start, end  # Its next start lies from the one to the other.
+    cdef int32_t start, end  # Its next start lies from the one to the other.
+    # Most decode steps stay within a block. A step changes no block if its start is below
+    # `quiet_before`, and its end is above `quiet_above` and no more than `quiet_until`.
+    cdef int32_t quiet_before, quiet_above, quiet_until
     cdef int64_t checkpoints[2]  # The depths at which a later hit will need its windows and states.
 
+    cdef inline bint is_quiet(self, int64_t start, int64_t end) noexcept:
+        return start < self.quiet_before and self.quiet_above < end <= self.quiet_until
+
+    cdef void find_quiet_range(self) noexcept
     cdef int require_ready(self) except -1
     cdef bint is_checkpoint(self, int64_t depth) noexcept
     cdef int leave_row(self) except -1

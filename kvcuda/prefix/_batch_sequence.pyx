@@ -97,6 +97,18 @@ cdef class BatchSequence(Sequence):
         self.num_published, self.is_ready = self._num_found, True
         self.start = self.end = self.num_cached
 
+    @cython.cdivision(True)
+    cdef void find_quiet_range(self) noexcept:
+        """After a commit. If that wrote anything, the blocks from its start on are not shared."""
+        cdef int64_t size = self._chain.block_size
+        cdef int64_t before = (self.num_published + 1) * size
+        for i in range(len(self._groups)):
+            blocks = <GroupBlocks>self._groups[i]
+            before = min(before, blocks.group.end_of_sight(blocks.first))
+        self.quiet_before = min(before, <int64_t>self.end + size) if self.start < self.end else 0
+        self.quiet_above = (self.end - 1) // size * size
+        self.quiet_until = self.quiet_above + size
+
     cdef int require_ready(self) except -1:
         self.require_open()
         if self.is_closed:

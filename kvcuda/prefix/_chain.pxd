@@ -6,17 +6,22 @@ from libcpp.vector cimport vector
 
 @cython.final
 cdef class Chain:
-    cdef readonly list keys
-    cdef readonly array.array tags
+    cdef vector[int32_t] tokens
     cdef readonly int64_t num_tokens, block_size
     cdef int64_t block_end  # The number of tokens that completes the next block.
-    cdef vector[int32_t] tokens
+    cdef readonly list keys
+    cdef readonly array.array tags
     cdef dict extras  # By block: the offsets of its tokens that have any, and their encoding.
     cdef bytes root
     cdef readonly uint64_t root_tag
 
     cdef int append(self, const int32_t* tokens, int64_t count) except -1
     cdef int add_key(self) except -1
+
+    cdef inline int append_one(self, int32_t token) except -1:
+        self.tokens.push_back(token)
+        self.num_tokens += 1
+        return self.add_key() if self.num_tokens == self.block_end else 0
 
     cdef inline uint64_t tag(self, int64_t block) noexcept:
         return self.tags.data.as_ulonglongs[block]

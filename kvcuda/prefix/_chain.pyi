@@ -4,6 +4,8 @@ from typing import final
 from ..core._integers import Integers
 from ._keys import ExtrasAt
 
+def digest_of(content: bytes) -> bytes: ...
+
 @final
 class Addition:
     def __init__(self, tokens: Integers, extras_at: ExtrasAt) -> None: ...

@@ -16,6 +16,14 @@ from ..core._integers cimport read_int, read_ints
 
 from ._keys import encode
 
+
+cdef extern from "sha256.h":
+    bint has_sha_instructions()
+    void sha256_digest(const void* message, size_t size, void* digest)
+
+
+cdef bint HAS_SHA_INSTRUCTIONS = has_sha_instructions()
+
 cdef enum:
     KEY_BYTES = 32
     TOKEN_BYTES = 4
@@ -26,8 +34,16 @@ cdef inline uint64_t mix(uint64_t state, uint64_t value) noexcept:
     return state ^ state >> 29
 
 
+cpdef bytes digest_of(bytes content):
+    if not HAS_SHA_INSTRUCTIONS:
+        return sha256(content).digest()
+    cdef bytes digest = PyBytes_FromStringAndSize(NULL, KEY_BYTES)
+    sha256_digest(PyBytes_AS_STRING(content), len(content), PyBytes_AS_STRING(digest))
+    return digest
+
+
 cdef uint64_t tag_of(bytes content):
-    return int.from_bytes(sha256(content).digest()[:8], "little")
+    return int.from_bytes(digest_of(content)[:8], "little")
 
 
 @cython.final
@@ -59,7 +75,7 @@ cdef class Chain:
 
     def __init__(self, bytes model_digest, int64_t block_size, salt, extras):
         context = encode(salt, "salt") + encode(extras, "extras")
-        self.root, self.root_tag = sha256(model_digest + context).digest(), tag_of(context)
+        self.root, self.root_tag = digest_of(model_digest + context), tag_of(context)
         self.keys, self.tags, self.extras = [], array.array("Q"), {}
         self.block_size = self.block_end = block_size
 
@@ -95,10 +111,7 @@ cdef class Chain:
             self.extras[block] = kept
 
     cdef int append(self, const int32_t* tokens, int64_t count) except -1:
-        if count == 1:
-            self.tokens.push_back(tokens[0])
-        else:
-            self.tokens.insert(self.tokens.end(), tokens, tokens + count)
+        self.tokens.insert(self.tokens.end(), tokens, tokens + count)
         self.num_tokens += count
         while self.num_tokens >= self.block_end:
             self.add_key()
@@ -120,7 +133,7 @@ cdef class Chain:
                 [at.to_bytes(TOKEN_BYTES, "little") + extra for at, extra in self.extras[block]]
             )
             content, tag = content + extras, mix(tag, tag_of(extras))
-        key = sha256(content).digest()
+        key = digest_of(content)
         array.resize_smart(self.tags, block + 1)
         self.tags.data.as_ulonglongs[block] = tag
         self.keys.append(key)

@@ -13,6 +13,7 @@ cdef class Group:
 
     cpdef int64_t first_needed(self, int64_t depth) noexcept
     cdef int64_t first_live(self, int64_t start) noexcept
+    cdef int64_t end_of_sight(self, int64_t block) noexcept
 
 
 @cython.final

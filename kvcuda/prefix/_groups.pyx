@@ -5,6 +5,7 @@ to `depth`. A state counts as the block at whose end it was saved.
 """
 
 cimport cython
+from libc.stdint cimport INT64_MAX
 
 from ..paged._states import StateCache
 
@@ -30,6 +31,10 @@ cdef class Group:
     cdef int64_t first_live(self, int64_t start) noexcept:
         """The first block that the tokens from `start` on attend to."""
         return 0
+
+    cdef int64_t end_of_sight(self, int64_t block) noexcept:
+        """The first start from which that block is no longer live."""
+        return INT64_MAX
 
 
 @cython.final
@@ -62,6 +67,9 @@ cdef class WindowGroup(Group):
     @cython.cdivision(True)
     cdef int64_t first_live(self, int64_t start) noexcept:
         return max(start - self.window + 1, 0) // self.block_size
+
+    cdef int64_t end_of_sight(self, int64_t block) noexcept:
+        return (block + 1) * self.block_size + self.window - 1
 
 
 @cython.final

@@ -30,17 +30,19 @@ cdef struct Leavers:
 
 @cython.final
 cdef class Plan:
-    cdef list seqs
+    cdef tuple seqs
     cdef vector[int32_t] batch[3]
-    cdef int64_t num_tokens, num_fitting
+    cdef vector[int32_t] active  # The indices of the sequences whose step is not a quiet one.
+    cdef int64_t num_tokens
     cdef vector[Change] changes
     cdef vector[int64_t] needed  # Blocks, by group.
     cdef unordered_map[int64_t, Leavers] leavers  # By group and block.
     cdef Room room
 
-    cdef int make(self, Room room, int64_t block_size, int64_t max_tokens, bint raising) except -1
-    cdef bint plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept
-    cdef bint plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept
+    cdef int limit_tokens(self, int64_t most) except -1
+    cdef int64_t make(self, Room room, int64_t block_size, bint raising) except -1
+    cdef void plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept
+    cdef void plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept
     cdef bint is_shared(self, GroupBlocks blocks, int32_t block) noexcept
     cdef void leave(self, GroupBlocks blocks, int32_t block, bint at_once, bint as_sharer) noexcept
     cdef vector[int64_t] count_kept(self) noexcept

@@ -14,39 +14,46 @@ cdef inline int64_t name_of(int group, int32_t block) noexcept:
 
 @cython.final
 cdef class Plan:
-    """Its maker fills in `seqs` and `batch`, and has checked them."""
+    """Its maker fills in `seqs`, `batch` and `active`, and has checked them."""
 
-    cdef int make(self, Room room, int64_t block_size, int64_t max_tokens, bint raising) except -1:
-        """Sets `num_fitting`. With `raising`, that is all of them, or it raises CacheFullError."""
+    cdef int limit_tokens(self, int64_t most) except -1:
+        """Leave out the sequences from the first that would pass `most` tokens."""
+        cdef int32_t count = len(self.seqs)
+        while self.num_tokens > most:
+            count -= 1
+            self.num_tokens -= self.batch[COUNTS][count]
+        self.seqs = self.seqs[:count]
+        while not self.active.empty() and self.active.back() >= count:
+            self.active.pop_back()
+        return 0
+
+    cdef int64_t make(self, Room room, int64_t block_size, bint raising) except -1:
+        """Returns the most leading sequences that have room. With `raising`, all must."""
         cdef BatchSequence seq
         cdef GroupBlocks blocks
-        cdef int64_t tokens = 0
-        cdef int32_t index
-        cdef bint fits = True, changed
+        cdef int64_t num_fitting = 0
         self.room = room
         self.needed.resize(room.num_supposed.size())
         try:
-            for index in range(len(self.seqs)):
-                seq, changed = <BatchSequence>self.seqs[index], False
-                for group in range(len(seq._groups)):
-                    blocks = <GroupBlocks>seq._groups[group]
+            for index in self.active:
+                if not raising and room.fits(self.needed):
+                    num_fitting = index
+                seq = <BatchSequence>self.seqs[index]
+                for blocks in seq._groups:
                     if blocks.group.is_state:
-                        changed |= self.plan_state(index, seq, blocks)
+                        self.plan_state(index, seq, blocks)
                     else:
-                        changed |= self.plan_pages(index, blocks, block_size)
-                tokens += self.batch[COUNTS][index]
-                if changed and not raising:
-                    fits = room.fits(self.needed)
-                if fits and tokens <= max_tokens:
-                    self.num_fitting = index + 1
-            if raising and not room.fits(self.needed):
+                        self.plan_pages(index, blocks, block_size)
+            if room.fits(self.needed):
+                return len(self.seqs)
+            if raising:
                 raise room.refusal(self.needed, self.count_kept())
+            return num_fitting
         finally:
             room.stop_supposing()
-        return 0
 
     @cython.cdivision(True)
-    cdef bint plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept:
+    cdef void plan_pages(self, int32_t index, GroupBlocks blocks, int64_t block_size) noexcept:
         cdef uint32_t start = self.batch[STARTS][index], count = self.batch[COUNTS][index]
         cdef uint32_t size = block_size
         cdef const int32_t* held = blocks.claim.held.data() - blocks.first  # By position.
@@ -60,7 +67,7 @@ cdef class Plan:
                 change.kept, change.copies = at, at * size < start
                 break
         if change.first == blocks.first and change.kept == change.end == had:
-            return False
+            return
         # A block that leaves the window may be published first, so it stays shared.
         for at in range(blocks.first, change.first):
             self.leave(blocks, held[at], True, False)
@@ -68,16 +75,15 @@ cdef class Plan:
             self.leave(blocks, held[at], not (change.copies and at == change.kept), True)
         self.needed[change.group] += change.end - change.kept
         self.changes.push_back(change)
-        return True
 
-    cdef bint plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept:
+    cdef void plan_state(self, int32_t index, BatchSequence seq, GroupBlocks blocks) noexcept:
         """A first commit takes one slot, for the live state.
 
         It needs none if only this sequence holds the saved state of its hit, since that can become
         the live one.
         """
         if seq.has_state:
-            return False
+            return
         cdef Change change = Change(index, blocks.group.index, 0, 0, 1, False)
         if not blocks.claim.held.empty():
             saved, change.copies = blocks.claim.held[0], True
@@ -87,7 +93,6 @@ cdef class Plan:
                 change.end = 0
         self.needed[change.group] += change.end
         self.changes.push_back(change)
-        return True
 
     cdef bint is_shared(self, GroupBlocks blocks, int32_t block) noexcept:
         entry = &blocks.group.ledger.entries[block]

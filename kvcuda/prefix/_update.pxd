@@ -14,6 +14,7 @@ cdef class GroupUpdate:
     cdef Group group
     cdef Claim copied  # Holds the sources of copies, and saved states, until the step ends.
     cdef list sources, targets  # Of the one launch that copies. A source of -1 is zeros.
+    cdef vector[int32_t] named, left  # Blocks that the event at the call's end must fence.
     cdef list saves  # Sequences whose state is being saved, and where to.
 
 
@@ -34,6 +35,7 @@ cdef class Update:
         self, BatchSequence seq, GroupBlocks blocks, int64_t old_depth, int64_t depth
     ) except -1
     cdef int give_up(self, Plan plan) except -1
+    cdef int drop(self, Group group, int32_t block) except -1
     cdef int discard_passed(self, BatchSequence seq, GroupBlocks blocks) except -1
     cdef int take(self, Plan plan) except -1
     cdef int32_t take_one(self, GroupUpdate update, Claim claim, int32_t source) except -1
@@ -43,4 +45,5 @@ cdef class Update:
     cdef int share_blocks(self) except -1
     cdef bint share(self, BatchSequence seq, GroupBlocks blocks, int64_t at) except -1
     cdef int wait_for(self, Claim claim) except -1
+    cdef int fence_blocks(self, Event event) except -1
     cdef int finish(self, Event event) except -1

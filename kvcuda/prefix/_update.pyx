@@ -27,7 +27,10 @@ cdef class Update:
         self.groups = [GroupUpdate(group) for group in groups]
 
     cdef Event earlier_work(self):
-        """An event after the steps so far, which wrote and read all that this call hands on."""
+        """An event after the steps so far, for windows and pools: they hand blocks on in mid-call.
+
+        All else makes do with the event of the table's launch.
+        """
         if self.before is None:
             self.before = self.stream.mark((), ())
         return self.before
@@ -97,16 +100,23 @@ cdef class Update:
             if blocks.group.is_state:
                 continue
             while blocks.first + <int64_t>held.size() > change.kept + change.copies:
-                ledger.drop(held.back(), self.earlier_work())
+                self.drop(blocks.group, held.back())
                 held.pop_back()
             if change.first > blocks.first:
                 for at in range(change.first - blocks.first):
                     ledger.policy.refresh(ledger.policy_offset + held[0][at])
-                    ledger.drop(held[0][at], self.earlier_work())
+                    self.drop(blocks.group, held[0][at])
                 held.erase(held.begin(), held.begin() + change.first - blocks.first)
                 blocks.first = change.first
                 self.discard_passed(seq, blocks)
         return 0
+
+    cdef int drop(self, Group group, int32_t block) except -1:
+        """Its unit may pass to another group in this call, which must find the fence in place."""
+        if group.ledger.allocator is not None:
+            return group.ledger.drop(block, self.earlier_work())
+        (<GroupUpdate>self.groups[group.index]).left.push_back(block)
+        return group.ledger.drop(block, None)
 
     cdef int discard_passed(self, BatchSequence seq, GroupBlocks blocks) except -1:
         """Free the cached blocks that its window has passed, since no hit would end there."""
@@ -227,14 +237,14 @@ cdef class Update:
                 return False
             if blocks.group.is_chain and at:
                 parent = claim.held[at - 1]
-            ledger.name(own, key, seq._chain.tag(at), parent, self.earlier_work())
-            ledger.fence(own, self.before)
+            ledger.name(own, key, seq._chain.tag(at), parent, None)
+            (<GroupUpdate>self.groups[blocks.group.index]).named.push_back(own)
         elif cached != own:
             if not claim.add_filled(cached, True):
                 return False
             claim.held.pop_back()
             claim.held[at - blocks.first] = cached
-            ledger.drop(own, self.earlier_work())
+            self.drop(blocks.group, own)
             seq.is_stale, blocks.unchanged = True, min(blocks.unchanged, at)
         return True
 
@@ -245,12 +255,24 @@ cdef class Update:
             del claim.arrivals[:]
         return 0
 
+    cdef int fence_blocks(self, Event event) except -1:
+        cdef GroupUpdate update
+        for update in self.groups:
+            ledger = update.group.ledger
+            for block in update.named:
+                ledger.fillers[block] = event
+                ledger.fence(block, event)
+            for block in update.left:
+                ledger.fence(block, event)
+        return 0
+
     cdef int finish(self, Event event) except -1:
         """Pass chains and saved states on. `event` follows all that this call has queued."""
         cdef GroupUpdate update
         cdef WriteThrough copies
         cdef BatchSequence seq
         cdef int32_t block
+        self.fence_blocks(event)
         for update in self.groups:
             ledger = update.group.ledger
             for chain, depth, block in update.saves:

@@ -12,6 +12,7 @@ cdef class WriteThrough:
     cdef Group group
     cdef object writer
     cdef Ledger host_ledger
+    cdef bint is_packed
     cdef Claim target  # The host's blocks that the transfer fills.
     cdef list sources, pins, after
     cdef list chains  # For the disk's writer.
@@ -20,7 +21,6 @@ cdef class WriteThrough:
     cpdef add_chain(self, GroupBlocks blocks, Chain chain, int64_t first_new, int64_t end)
     cpdef add_checkpoint(self, Chain chain, int64_t depth, bint is_hit)
     cpdef send(self, Stream stream, list after)
-    cdef int add_block(
-        self, Claim fresh, int64_t i, Chain chain, int64_t at, int32_t parent
-    ) except -1
+    cdef int64_t take(self, int64_t count) except -1
+    cdef int name(self, int64_t i, Chain chain, int64_t at, int32_t parent) except -1
     cdef int save(self, Stream stream) except -1

@@ -14,8 +14,9 @@ cdef class WriteThrough:
         self.target = self.host_ledger.new_claim()
         self.sources, self.pins, self.after, self.chains = [], [], [], []
         self.left_keys, self.left_blocks = [], []
-        if self.host_ledger.size:
-            self.host_ledger.reap(False)
+        self.is_packed = group.host.packed
+        self.host_ledger.reap(False)
+        if self.is_packed:
             group.host.settle()
 
     cpdef add_chain(self, GroupBlocks blocks, Chain chain, int64_t first_new, int64_t end):
@@ -24,7 +25,7 @@ cdef class WriteThrough:
         In a Batch, the sequence pins what the host has of its chain. So it knows where to go on
         without a search, and its tail is not evicted only to be copied again with its next block.
         """
-        cdef Claim fresh, pin = blocks.pin
+        cdef Claim pin = blocks.pin
         cdef int64_t i, depth = 0
         if self.host_ledger.size:
             if not blocks.pins_copies:
@@ -39,11 +40,11 @@ cdef class WriteThrough:
                     pin.add(slot)
                     depth += 1
             if depth < end:
-                fresh = self.group.host.take(end - depth)
-                for i in range(<int64_t>fresh.held.size()):
-                    self.add_block(fresh, i, chain, depth, pin.held.back() if depth else -1)
+                first = self.take(end - depth)
+                for i in range(first, <int64_t>self.target.held.size()):
+                    self.name(i, chain, depth, pin.held.back() if depth else -1)
                     self.sources.append(blocks.claim.held[depth])
-                    pin.add(fresh.held[i])
+                    pin.add(self.target.held[i])
                     depth += 1
                 self.pins.append(pin)
         if self.writer is not None:
@@ -62,9 +63,8 @@ cdef class WriteThrough:
 
     cpdef add_checkpoint(self, Chain chain, int64_t depth, bint is_hit):
         """The window or the state that a hit of `depth` needs, as far as the device has it."""
-        cdef Claim fresh
         cdef int64_t i
-        ledger, host = self.group.ledger, self.group.host
+        ledger = self.group.ledger
         # Hold what the host has of it, so that making room for the rest cannot evict that.
         cdef Claim on_host = self.host_ledger.new_claim()
         for i in range(self.group.first_needed(depth), depth):
@@ -80,8 +80,8 @@ cdef class WriteThrough:
             if (filling := ledger.fillers[block]) is not None:
                 self.after.append(filling)
             if self.host_ledger.find(key) < 0:
-                if fresh := host.take(1):
-                    self.add_block(fresh, 0, chain, i, -1)
+                if (first := self.take(1)) < len(self.target):
+                    self.name(first, chain, i, -1)
                     self.sources.append(block)
                 elif not is_hit:
                     self.left_keys.append(key)
@@ -90,12 +90,21 @@ cdef class WriteThrough:
                 self.chains.append(([key], int(is_hit), 1))
         on_host.release()
 
-    cdef int add_block(
-        self, Claim fresh, int64_t i, Chain chain, int64_t at, int32_t parent
-    ) except -1:
-        """Make `fresh`'s slot `i` the host's copy of the chain's block `at`."""
-        slot = fresh.held[i]
-        self.target.add(slot)
+    cdef int64_t take(self, int64_t count) except -1:
+        """Add up to `count` of the host's blocks to `target`, and return the index of the first."""
+        cdef Claim fresh
+        cdef int64_t first = self.target.held.size()
+        if self.is_packed or self.host_ledger.num_idle() < count:
+            fresh = self.group.host.take(count)
+            for slot in fresh.held:
+                self.target.add(slot)
+        else:  # The store has nothing to tidy or wait for, so spare the step a call into Python.
+            self.target.take(count)
+        return first
+
+    cdef int name(self, int64_t i, Chain chain, int64_t at, int32_t parent) except -1:
+        """Make `target`'s block `i` the host's copy of the chain's block `at`."""
+        slot = self.target.held[i]
         return self.host_ledger.name(slot, chain.keys[at], chain.tag(at), parent, self.target)
 
     cpdef send(self, Stream stream, list after):

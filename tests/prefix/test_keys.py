@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
-from kvcuda.prefix._chain import Addition, Chain
+from kvcuda.prefix._chain import Addition, Chain, digest_of
 from kvcuda.prefix._keys import encode
 
 from ..helpers import LAYOUTS
@@ -124,6 +124,12 @@ SCALARS = st.none() | st.integers(-17, 17) | st.text("1a", max_size=2) | st.bina
 @given(st.lists(st.recursive(SCALARS, lambda items: st.lists(items, max_size=3)), max_size=20))
 def test_no_two_values_share_an_encoding(values):
     assert len({encode(value, "salt") for value in values}) == len(set(map(repr, values)))
+
+
+def test_digests_are_hashlibs_at_every_length():
+    content = np.random.default_rng(0).bytes(5000)
+    for size in (*range(300), 5000):
+        assert digest_of(content[:size]) == hashlib.sha256(content[:size]).digest()
 
 
 def test_numpys_numbers_are_pythons():
