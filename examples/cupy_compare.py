@@ -22,7 +22,8 @@ try:
     from cupy_llama import GpuArray, GpuLlama
     from engine import BLOCK_SIZE, Engine, Request
     from generate import blocks_for
-    from llama import Array, Llama
+    from llama import Llama
+    from model import Array
 except ModuleNotFoundError as missing:
     sys.exit(f"This example needs {missing.name}: pip install '.[examples]' cupy-cuda13x")
 

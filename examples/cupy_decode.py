@@ -88,12 +88,12 @@ def load(read: Callable[[], Llama]) -> GpuLlama:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.set_defaults(dtype="float32", disk=None)
+    parser.set_defaults(dtype="float32", disk=None, pool_mib=None)
     args = parse_arguments(parser)
     model = load(lambda: Llama(args.model))
 
-    def make_runner(cache: kv.PagedCache, batch: kv.Batch) -> GraphRunner:
-        return GraphRunner(model, cache, batch, args.draft)
+    def make_runner(caches: list[kv.PagedCache], batch: kv.Batch) -> GraphRunner:
+        return GraphRunner(model, caches[0], batch, args.draft)
 
     try:
         prompts = [encode(model.host, text, args.max_new_tokens) for text in args.prompt]

@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 from generate import DTYPES, encode
-from llama import Array, Llama, attend
+from llama import Llama
+from model import Array, attend
 
 import kvcuda as kv
 
@@ -56,7 +57,8 @@ class Rank:
         """For the tokens up to `end`, of which these are the last."""
         self.cache.store(layer, k, v, np.arange(end - len(k), end), stream=self.stream)
         found = self.cache.gather(layer, np.arange(end), dtype="float32", stream=self.stream)
-        return attend(q, *(part.numpy() for part in found))
+        keys, values = (part.numpy() for part in found)
+        return attend(q, keys, values)
 
 
 class Prefill(Rank):

@@ -101,14 +101,19 @@ class Engine:
 
     def step(self) -> None:
         self.admit()
+        budget = self.chunk
         while True:
-            plan = self.plan()
+            plan = self.plan(budget)
             seqs, starts = [work.seq for work in plan], [work.start for work in plan]
             counts = [len(work.tokens) for work in plan]
-            # If the only request does not fit, `commit` raises CacheFullError.
-            if len(self.running) <= 1 or self.batch.fit(seqs, starts, counts) == len(plan):
+            if self.batch.fit(seqs, starts, counts) == len(plan):
                 break
-            self.preempt()
+            if len(self.running) > 1:
+                self.preempt()
+            elif budget > 1:
+                budget //= 2  # A window's blocks are given up between chunks, so less may fit.
+            else:
+                break  # The request can never fit, and `commit` raises CacheFullError.
         if not plan:
             return
         step = self.batch.commit(seqs, starts, counts, **self.runner.padding(sum(counts)))
@@ -144,9 +149,9 @@ class Engine:
                 return True
         return False
 
-    def plan(self) -> list[Work]:
-        """Share the step's tokens out among the ready requests, oldest first."""
-        plan, budget = [], self.chunk
+    def plan(self, budget: int) -> list[Work]:
+        """Share `budget` tokens out among the ready requests, oldest first."""
+        plan = []
         for seq, request in self.running.items():
             if not request.is_ready or not budget:
                 continue

@@ -7,12 +7,15 @@ import json
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import kvcuda as kv
 
 try:
     from engine import BLOCK_SIZE, Engine, Request, Runner
+    from gpt_neo import GptNeo
     from llama import Llama
+    from model import Model, find_model, reading
     from numpy_runner import NumpyRunner
     from ranks import Ranks, run_ranks
 except ModuleNotFoundError as missing:
@@ -20,40 +23,68 @@ except ModuleNotFoundError as missing:
 
 DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 MAX_ROWS = 256
-LEAST_VALUES = {"max_new_tokens": 0, "chunk": 1, "draft": 0, "ranks": 1}
+LEAST_VALUES = {"max_new_tokens": 0, "chunk": 1, "draft": 0, "ranks": 1, "pool_mib": 1}
 
-MakeRunner = Callable[[kv.PagedCache, kv.Batch], Runner]
+MakeRunner = Callable[[list[kv.PagedCache], kv.Batch], Runner]
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def load_model(source: str) -> Model:
+    folder = find_model(source)
+    with reading(folder / "config.json") as path:
+        kind = json.loads(path.read_bytes())["model_type"]
+    for family in Llama, GptNeo:
+        if kind == family.kind:
+            return family(str(folder))
+    raise ValueError(f"its model_type is {kind!r}, but this example runs llama and gpt_neo")
+
+
+def make_caches(
+    model: Model, total: int, args: argparse.Namespace, device: kv.Device, num_ranks: int
+) -> tuple[list[kv.PagedCache], int | None]:
+    """A cache for each group of layers, and `host_bytes`, for requests of `total` blocks in all.
+
+    Caches that cannot hold them all get a host tier, from which preempted requests resume.
+    """
+    shape = model.num_kv_heads // num_ranks, model.head_dim, BLOCK_SIZE, args.dtype
+    specs = [kv.CacheSpec(model.windows.count(w), *shape, window=w) for w in model.groups]
+    block_bytes = len(specs) * max(spec.block_bytes for spec in specs)  # Fits one of each group.
+    num_blocks = min(total, args.gpu_blocks or total)
+    if model.groups == [None] and not args.pool_mib:
+        caches = [kv.PagedCache(specs[0], num_blocks, device=device)]
+    else:
+        # One block more, since a pool with a window reserves one to pad its tables.
+        nbytes = args.pool_mib << 20 if args.pool_mib else (num_blocks + 1) * block_bytes
+        caches = cast(list[kv.PagedCache], list(kv.CachePool(specs, nbytes, device=device).caches))
+        num_blocks = nbytes // block_bytes - 1
+    return caches, total * block_bytes if num_blocks < total else None
+
+
 def generate(
-    model: Llama,
+    model: Model,
     prompts: list[list[int]],
     args: argparse.Namespace,
     stream: kv.Stream,
     make_runner: MakeRunner,
     ranks: Ranks,
 ) -> list[Request]:
-    """Size a cache for the prompts, and run the engine on it."""
+    """Size the caches for the prompts, and run the engine on it."""
     # The last token is never stored.
     needs = [blocks_for(len(prompt) + max(args.max_new_tokens - 1, 0)) for prompt in prompts]
     if args.gpu_blocks is not None and args.gpu_blocks < max(needs):
         raise ValueError(
             f"--gpu-blocks is {args.gpu_blocks}, but one prompt alone may need {max(needs)}"
         )
-    shape = model.num_layers, model.num_kv_heads // ranks.size, model.head_dim
-    spec, total = kv.CacheSpec(*shape, BLOCK_SIZE, args.dtype), sum(needs)
-    cache = kv.PagedCache(spec, min(total, args.gpu_blocks or total), device=stream.device)
-    chunk = min(args.chunk, total * BLOCK_SIZE)
+    caches, host_bytes = make_caches(model, sum(needs), args, stream.device, ranks.size)
+    chunk = min(args.chunk, sum(needs) * BLOCK_SIZE)
     with kv.PrefixCache(
-        cache,
+        caches,
         model=args.model if args.disk is None else model.digest(),
         shard=(ranks.rank, ranks.size) if ranks.size > 1 else None,
-        # A preempted request resumes from the host tier.
-        host_bytes=total * spec.block_bytes if cache.num_blocks < total else None,
+        host_bytes=host_bytes,
         disk=args.disk,
     ) as prefix:
         batch = kv.Batch(
@@ -64,31 +95,29 @@ def generate(
             stream=stream,
             agree=ranks.agree if ranks.size > 1 else None,
         )
-        runner = make_runner(cache, batch)
+        runner = make_runner(caches, batch)
         engine = Engine(batch, runner, chunk=chunk, draft=args.draft, end_tokens=model.end_tokens)
         requests = engine.generate(prompts, args.max_new_tokens)
         if ranks.rank == 0:
             print_counts(engine, prefix.stats, args)
-    cache.check()
+    for cache in caches:
+        cache.check()
     return requests
 
 
 def run_rank(
-    model: Llama | None, prompts: list[list[int]], args: argparse.Namespace, ranks: Ranks
+    model: Model | None, prompts: list[list[int]], args: argparse.Namespace, ranks: Ranks
 ) -> list[Request]:
     """A rank in a process of its own is given no model, and loads it."""
-    model, stream = model or Llama(args.model), kv.Device(args.device).stream()
-    return generate(
-        model,
-        prompts,
-        args,
-        stream,
-        lambda cache, _: NumpyRunner(model, cache, stream, ranks),
-        ranks,
-    )
+    model, stream = model or load_model(args.model), kv.Device(args.device).stream()
+
+    def make_runner(caches: list[kv.PagedCache], batch: kv.Batch) -> NumpyRunner:
+        return NumpyRunner(model, caches, stream, ranks)
+
+    return generate(model, prompts, args, stream, make_runner, ranks)
 
 
-def encode(model: Llama, prompt: str, max_new_tokens: int) -> list[int]:
+def encode(model: Model, prompt: str, max_new_tokens: int) -> list[int]:
     if prompt != prompt.encode(errors="replace").decode():
         raise ValueError(f"the prompt {prompt[:40]!r} is not valid UTF-8")
     tokens = list(model.tokenizer.encode(prompt, add_special_tokens=False).ids)
@@ -106,12 +135,12 @@ def print_counts(engine: Engine, stats: kv.PrefixStats, args: argparse.Namespace
     if args.draft:
         print(f"drafts accepted: {engine.num_accepted}", file=sys.stderr)
         print(f"drafts rejected: {engine.num_drafted - engine.num_accepted}", file=sys.stderr)
-    if args.gpu_blocks:
+    if args.gpu_blocks or args.pool_mib:
         print(f"tokens from the host: {stats.host_tokens}", file=sys.stderr)
         print(f"swaps: {engine.num_preempted}", file=sys.stderr)
 
 
-def print_results(model: Llama, requests: list[Request], args: argparse.Namespace) -> None:
+def print_results(model: Model, requests: list[Request], args: argparse.Namespace) -> None:
     """The generated tokens include the end token, if it came."""
     for prompt, request in zip(args.prompt, requests, strict=True):
         tokens, cached = request.generated, request.cached_tokens
@@ -146,14 +175,17 @@ def main() -> None:
     add("--device", default="auto", help="auto (the default), cpu, or a GPU's number")
     add("--disk", metavar="DIR", help="keep K and V there, and reuse those of earlier runs")
     add("--ranks", type=int, default=1, metavar="N", help="processes that split the KV heads")
+    add("--pool-mib", type=int, metavar="N", help="keep all layers in a pool of N MiB a rank")
     args = parse_arguments(parser)
+    if args.pool_mib and args.gpu_blocks is not None:
+        parser.error("--pool-mib and --gpu-blocks both set the cache's size, so give only one")
     try:
         device = kv.Device(args.device)
     except (RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"device: {device} ({device.name})", file=sys.stderr)
     try:
-        model = Llama(args.model)
+        model = load_model(args.model)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load the model {args.model}: {error}")
     if model.num_kv_heads % args.ranks:
@@ -165,6 +197,8 @@ def main() -> None:
         prompts = [encode(model, prompt, args.max_new_tokens) for prompt in args.prompt]
         lead, others = (partial(run_rank, given, prompts, args) for given in (model, None))
         requests = run_ranks(args.ranks, lead, others)
+    except kv.CacheFullError as error:
+        sys.exit(f"error: the cache is too small for one of the prompts alone: {error}")
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
     print_results(model, requests, args)

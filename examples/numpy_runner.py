@@ -1,43 +1,62 @@
-"""Runs the engine's steps with a NumPy model, whose K and V live in kvcuda's cache."""
+"""Runs the engine's steps with a NumPy model, whose K and V live in kvcuda's caches."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from engine import BLOCK_SIZE
-from llama import Array, Llama, attend
+from model import Array, Model, attend
 from ranks import Ranks
 
 import kvcuda as kv
 
 
+def visible_slots(step: kv.Step, starts: Array, window: int | None) -> list[Array]:
+    """By row, the slots of the positions that its new tokens see, in order."""
+    slots, tables = [], step.block_table.numpy()
+    for blocks, start, end in zip(tables, starts, step.seq_lens.numpy(), strict=True):
+        # A window's table is indexed by position too, but the blocks before it may be gone.
+        seen = np.arange(max(start - window + 1, 0) if window else 0, end)
+        slots.append(blocks[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE)
+    return slots
+
+
 class NumpyRunner:
     """Each rank stores and attends to its share of the heads, and repeats the rest of the model."""
 
-    def __init__(self, model: Llama, cache: kv.PagedCache, stream: kv.Stream, ranks: Ranks) -> None:
-        self.model, self.cache, self.stream, self.ranks = model, cache, stream, ranks
+    def __init__(
+        self, model: Model, caches: Sequence[kv.PagedCache], stream: kv.Stream, ranks: Ranks
+    ) -> None:
+        """`caches` has one for each of `model.groups`."""
+        self.model, self.caches, self.stream, self.ranks = model, caches, stream, ranks
 
     def padding(self, num_tokens: int) -> dict[str, int]:
         return {}
 
     def run(self, step: kv.Step, tokens: list[int], wanted: list[int]) -> list[int]:
-        cache, stream, ranks = self.cache, self.stream, self.ranks
+        model, stream, ranks = self.model, self.stream, self.ranks
         # An attention kernel would read the step's arrays on the GPU. NumPy has to fetch them.
         positions, query_starts = step.positions.numpy(), step.query_starts.numpy()
-        slots = [
-            (blocks[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[:length]
-            for blocks, length in zip(step.block_table.numpy(), step.seq_lens.numpy(), strict=True)
-        ]
-        context = kv.asarray(np.concatenate(slots), device=cache.device)
-        context_ends = np.cumsum(list(map(len, slots)))
+        starts = positions[query_starts[:-1]]
+        contexts = []  # By group: all rows' slots, and where one row's end and the next's begin.
+        for group, window in zip(step.groups, model.groups, strict=True):
+            slots = visible_slots(group, starts, window)
+            bounds = np.cumsum([len(row) for row in slots[:-1]], dtype=int)
+            contexts.append((kv.asarray(np.concatenate(slots), device=stream.device), bounds))
 
         def attention(layer: int, q: Array, k: Array, v: Array) -> Array:
+            window = model.windows[layer]
+            group, index = model.groups.index(window), model.windows[:layer].count(window)
+            cache, (context, bounds) = self.caches[group], contexts[group]
             q, k, v = (np.split(part, ranks.size, axis=1)[ranks.rank] for part in (q, k, v))
-            cache.store(layer, k, v, step.slot_mapping, stream=stream)
-            found = cache.gather(layer, context, dtype="float32", stream=stream)
-            keys, values = (np.split(part.numpy(), context_ends[:-1]) for part in found)
-            mixed = np.concatenate(list(map(attend, np.split(q, query_starts[1:-1]), keys, values)))
+            cache.store(index, k, v, step.groups[group].slot_mapping, stream=stream)
+            found = cache.gather(index, context, dtype="float32", stream=stream)
+            keys, values = (np.split(part.numpy(), bounds) for part in found)
+            rows = zip(np.split(q, query_starts[1:-1]), keys, values, strict=True)
+            mixed = np.concatenate([attend(*row, window) for row in rows])
             return np.concatenate(ranks.all_gather(mixed), axis=1)
 
-        logits = self.model.forward(np.array(tokens), positions, np.array(wanted, int), attention)
+        logits = model.forward(np.array(tokens), positions, np.array(wanted, int), attention)
         # All ranks take rank 0's tokens, so that rounding cannot make their schedules differ.
         return [int(token) for token in ranks.all_gather(logits.argmax(axis=-1))[0]]

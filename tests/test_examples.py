@@ -20,7 +20,8 @@ from .helpers import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
 sys.path.append(str(EXAMPLES))
-engine, llama, ranks = map(importlib.import_module, ("engine", "llama", "ranks"))
+engine, generate, ranks = map(importlib.import_module, ("engine", "generate", "ranks"))
+attend = importlib.import_module("model").attend
 
 # Greedy tokens from transformers 5.27 in float32, with no chat template or special tokens.
 GREEDY = {
@@ -30,6 +31,10 @@ GREEDY = {
     "304 373 24681 46477 1230 30 657 2925",
 }
 
+NEO_PROMPT = (
+    "On day 1, an engineer repaired 49 bicycles near the mill. On day 2, a sailor counted 62 "
+    "baskets near the school. On day 3, an engineer sold 62 bicycles near the bridge. Then"
+)
 
 # The tiny model gives each of these 40 new tokens without ending, so each grows to 5 blocks.
 CROWD = ["blocks" * 5, "tensor" * 5, "layer" * 6, "draft" * 6]
@@ -78,14 +83,14 @@ def logits_with_no_cache(model, tokens, count=1):
     """Those of the last `count` tokens."""
 
     def attention(layer, q, k, v):
-        return llama.attend(q, k, v)
+        return attend(q, k, v, model.windows[layer])
 
     positions = np.arange(len(tokens))
     return model.forward(np.array(tokens), positions, positions[-count:], attention)
 
 
 def tokens_with_no_cache(folder, prompts, count):
-    model, results = llama.Llama(str(folder)), []
+    model, results = generate.load_model(str(folder)), []
     for prompt in prompts:
         tokens, new = [ord(letter) - ord("a") for letter in prompt], []
         while len(new) < count and not model.end_tokens.intersection(new):
@@ -94,10 +99,23 @@ def tokens_with_no_cache(folder, prompts, count):
     return results
 
 
+def write_model(folder, config, shapes, seed, spread=lambda name: 0.5):
+    """A model of random weights whose tokens are letters."""
+    rng = np.random.default_rng(seed)
+    weights = {name: rng.normal(0, spread(name), size).astype("f") for name, size in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    vocab = {chr(ord("a") + i): i for i in range(26)}
+    tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}}
+    for name, contents in ("config", config), ("tokenizer", tokenizer):
+        (folder / f"{name}.json").write_text(
+            json.dumps(contents, indent=1), "utf-8-sig", None, "\r\n"
+        )
+    return folder
+
+
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """A model of random weights whose tokens are letters. "a", "b" and "c" end a sequence."""
-    folder, rng = tmp_path_factory.mktemp("model"), np.random.default_rng(3)
+    """A Llama, in which "a", "b" and "c" end a sequence."""
     config = {
         "model_type": "llama",
         "num_hidden_layers": 2,
@@ -114,17 +132,37 @@ def tiny(tmp_path_factory):
         shapes |= {f"{at}{name}_layernorm": 32 for name in ("input", "post_attention")}
         shapes |= {f"{at}self_attn.{x}_proj": (16 if x in "kv" else 32, 32) for x in "qkvo"}
         shapes |= {f"{at}mlp.{name}_proj": (32, 32) for name in ("gate", "up", "down")}
-    weights = {
-        f"{name}.weight": rng.normal(0, 0.5, size).astype("f") for name, size in shapes.items()
+    shapes = {f"{name}.weight": size for name, size in shapes.items()}
+    return write_model(tmp_path_factory.mktemp("model"), config, shapes, seed=3)
+
+
+@pytest.fixture(scope="module")
+def neo(tmp_path_factory):
+    """A GPT-Neo with no end token. Its window is no multiple of a block, and a block is 16 KiB."""
+    config = {
+        "model_type": "gpt_neo",
+        "activation_function": "gelu_new",
+        "attention_layers": ["global", "local"] * 2,
+        "window_size": 21,
+        "num_heads": 4,
+        "hidden_size": 64,
+        "max_position_embeddings": 1000,
+        "eos_token_id": [],
+        "layer_norm_epsilon": 1e-5,
     }
-    save_file(weights, folder / "model.safetensors")
-    vocab = {chr(ord("a") + i): i for i in range(26)}
-    tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}}
-    for name, contents in ("config", config), ("tokenizer", tokenizer):
-        (folder / f"{name}.json").write_text(
-            json.dumps(contents, indent=1), "utf-8-sig", None, "\r\n"
-        )
-    return folder
+    shapes = {"wte.weight": (26, 64), "wpe.weight": (1000, 64), "ln_f.weight": 64, "ln_f.bias": 64}
+    for at in (f"h.{layer}." for layer in range(4)):
+        shapes |= {f"{at}attn.attention.{x}_proj.weight": (64, 64) for x in ("q", "k", "v", "out")}
+        shapes |= {f"{at}mlp.c_fc.weight": (8, 64), f"{at}mlp.c_proj.weight": (64, 8)}
+        shapes |= {f"{at}ln_{n}.{part}": 64 for n in (1, 2) for part in ("weight", "bias")}
+    shapes = {f"transformer.{name}": size for name, size in shapes.items()}
+    shapes["lm_head.weight"] = 26, 64
+
+    def spread(name):
+        """With larger biases or scores, it would repeat one token whatever it attends to."""
+        return 0.01 if "bias" in name else 1 if "ln_" in name else 0.15
+
+    return write_model(tmp_path_factory.mktemp("neo"), config, shapes, 0, spread)
 
 
 @needs_hub
@@ -181,6 +219,91 @@ def test_ranks_reuse_their_own_heads_from_one_disk(host, tiny, tmp_path):
     second = run_generate(host, prompts, *flags, "--ranks=2")
     assert (column(first), column(first, "cached_tokens")) == (expected, [0])
     assert (column(second), column(second, "cached_tokens")) == (expected, [32])
+
+
+@needs_hub
+def test_gpt_neo_gives_the_tokens_of_transformers(dev):
+    flags = "--model=EleutherAI/gpt-neo-125m", "--max-new-tokens=8", "--draft=4"
+    assert tokens_of(dev, [NEO_PROMPT], *flags) == [[319, 1110, 604, 11, 281, 11949, 2702, 8190]]
+
+
+def test_the_tiny_gpt_neo_would_show_a_window_that_is_off_by_one(neo):
+    model, tokens = generate.load_model(str(neo)), list(range(26)) * 3
+    right = logits_with_no_cache(model, tokens, 50).argmax(axis=1)
+    model.windows = [None, 22] * 2
+    assert np.count_nonzero(right != logits_with_no_cache(model, tokens, 50).argmax(axis=1)) > 5
+
+
+def test_a_window_shows_a_token_itself_and_those_just_before():
+    ones, values = np.ones((6, 1, 1)), np.arange(6.0).reshape(6, 1, 1)
+    assert attend(ones[1:], ones, values, window=3).ravel().tolist() == [0.5, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--chunk=5 --draft=3",
+        pytest.param("--chunk=1", marks=pytest.mark.long),
+        pytest.param("--draft=30 --ranks=4", marks=pytest.mark.long),
+    ],
+)
+def test_global_and_local_layers_run_from_one_pool(dev, neo, flags):
+    prompts = ["b", "kvcuda" * 12, "paged" * 4]
+    found = tokens_of(dev, prompts, "--model", neo, "--max-new-tokens=30", *flags.split())
+    assert found == tokens_with_no_cache(neo, prompts, 30)
+
+
+def test_a_pool_too_small_for_the_local_layers_at_full_length_is_enough(dev, neo):
+    prompts, flags = ["kvcuda" * 130], ("--model", neo, "--pool-mib=1", "--max-new-tokens=3")
+    assert tokens_of(dev, prompts, *flags) == tokens_with_no_cache(neo, prompts, 3)
+    result = run_generate(dev, ["kvcuda" * 165], *flags)
+    assert "too small for one of the prompts alone" in result.stderr
+
+
+def test_requests_preempted_from_a_pool_resume_from_the_host(dev, neo):
+    result = run_generate(dev, CROWD, "--model", neo, "--max-new-tokens=40", "--gpu-blocks=5")
+    assert column(result) == tokens_with_no_cache(neo, CROWD, 40)
+    assert min(counts(result)[name] for name in ("swaps", "tokens from the host")) > 0
+
+
+@pytest.mark.parametrize("flags", ["", pytest.param("--ranks=2", marks=pytest.mark.long)])
+def test_the_disk_keeps_both_kinds_of_layer(dev, neo, tmp_path, flags):
+    prompts = ["kvcuda" * 12, "paged" * 8]
+    flags = "--model", neo, "--disk", tmp_path, "--draft=2", "--chunk=20", *flags.split()
+    expected = tokens_with_no_cache(neo, prompts, 24)
+    for cached in [0, 0], [64, 32]:
+        result = run_generate(dev, prompts, *flags)
+        assert (column(result), column(result, "cached_tokens")) == (expected, cached)
+
+
+def test_a_llama_runs_from_a_pool_too(dev, tiny):
+    found = tokens_of(dev, CROWD, "--model", tiny, "--pool-mib=1")
+    assert found == tokens_with_no_cache(tiny, CROWD, 24)
+
+
+def test_a_hit_restores_the_recurrent_state(dev):
+    """The example itself compares its tokens with those of a run with no cache."""
+    result = run_main("recurrent", "--device", "cpu" if dev.ordinal is None else 0)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"(\d+) of 100 cached", result.stdout) == ["0", "96", "0", "48"]
+
+
+def test_the_recurrent_example_notices_a_wrong_state(monkeypatch):
+    runner = importlib.import_module("recurrent").HybridRunner
+    run, starts = runner.run, []
+
+    def forget_the_state(self, step, tokens, wanted):
+        starts.append(step.positions.numpy()[0])
+        if starts[-2:] == [106, 96]:  # The first prompt's last step, and then the hit.
+            slot = step.groups[1].state_slots.numpy()[0]
+            self.states[slot].copy_from(np.zeros(32, "f"), stream=self.stream)
+        return run(self, step, tokens, wanted)
+
+    monkeypatch.setattr(runner, "run", forget_the_state)
+    result = run_main("recurrent", "--device=cpu")
+    assert "other tokens" in result.stderr
+    assert result.stdout.splitlines()[-1].startswith("the same again")
 
 
 def fail(group):
@@ -266,6 +389,8 @@ def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
         (["--chunk=0"], "--chunk is 0, but must be 1 or more"),
         (["--draft=-1"], "--draft is -1, but must be 0 or more"),
         (["--ranks=0"], "--ranks is 0, but must be 1 or more"),
+        (["--pool-mib=0"], "--pool-mib is 0, but must be 1 or more"),
+        (["--pool-mib=1", "--gpu-blocks=9"], "give only one"),
         (["--ranks=3"], "must divide the model's 2 KV heads"),
         (["--prompt=b", "--gpu-blocks=1"], "alone may need 2"),
         (["--prompt=b", "--disk=/dev/null/kv"], "cannot store blocks in"),
