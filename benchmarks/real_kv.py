@@ -12,13 +12,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import kvcuda as kv
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
-from llama import Array, Attention, Llama, attend, find_model, reading
+from llama import Llama
+from model import Array, Attention, attend, find_model, read_tokenizer, reading
 
 BLOCK_SIZE = 16
 MAX_CHARACTERS = 1 << 21  # Ample for any context. The rest of a corpus is never tokenized.
@@ -36,8 +36,7 @@ class GPT2:
             self.head_dim = int(config["n_embd"]) // self.num_kv_heads
             self.max_tokens = int(config["n_positions"])
             self._epsilon = float(config["layer_norm_epsilon"])
-        with reading(folder / "tokenizer.json") as path:
-            self.tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig")).compile()
+        self.tokenizer = read_tokenizer(folder)
         with reading(folder / "model.safetensors") as path:
             self._weights = {
                 name.removeprefix("transformer."): weight.astype(np.float32)
