@@ -50,7 +50,7 @@ cdef class Ledger:
     cdef vector[int32_t] dropped  # The slots of claims that nobody released.
     cdef dict waiting  # By stream: released claims, oldest first.
     cdef list fences  # By slot: None, or a tuple of the events that its next user must wait for.
-    cdef object fence_log  # The slots that each of those events was put on, oldest first.
+    cdef list fence_log  # The slots that each of those events was put on, oldest first.
     cdef readonly bint fenced
     cdef readonly int64_t size, num_held, num_cuts
     cdef public list unnamed  # If it is not None, it collects the slots that lose their keys.
@@ -65,6 +65,7 @@ cdef class Ledger:
     cpdef int64_t num_available(self) noexcept
     cpdef reap(self, bint poll=*)
     cpdef guard(self, list slots, Event event)
+    cdef int fill_by(self, int32_t slot, Event event) except -1
     cdef int fence(self, int32_t slot, Event event) except -1
     cdef int clear_fences(self) except -1
     cdef int drop(self, int32_t slot, Event event) except -1

@@ -56,6 +56,17 @@ cdef class FenceRecord:
     cdef vector[int32_t] slots
 
 
+cdef inline FenceRecord log_slot(list log, int32_t slot, Event event):
+    cdef FenceRecord record = <FenceRecord>log[-1] if log else None
+    if record is None or record.event is not event:
+        record = FenceRecord.__new__(FenceRecord)
+        record.event, record.alone = event, (event,)
+        record.slots.reserve(32)
+        log.append(record)
+    record.slots.push_back(slot)
+    return record
+
+
 @cython.final
 cdef class Ledger:
     """It starts with the slots below `num_slots`."""
@@ -63,7 +74,7 @@ cdef class Ledger:
     def __init__(self, int64_t num_slots=0, policy="lru"):
         self.policy = new_policy(policy, num_slots)
         self.index, self.keys, self.fillers, self.released, self.waiting = {}, [], [], [], {}
-        self.fences, self.fence_log = [], deque()
+        self.fences, self.fence_log = [], []
         self.add(range(num_slots))
 
     def __len__(self):
@@ -166,16 +177,16 @@ cdef class Ledger:
         for slot in slots:
             self.fence(slot, event)
 
+    cdef int fill_by(self, int32_t slot, Event event) except -1:
+        """In a fenced ledger, make a hit on a slot that has a key wait for `event`."""
+        log_slot(self.fence_log, slot, event)
+        self.fillers[slot] = event
+        return 0
+
     cdef int fence(self, int32_t slot, Event event) except -1:
         """Make whoever takes the slot next wait for `event`."""
         cdef Event other
-        cdef FenceRecord record = self.fence_log[-1] if self.fence_log else None
-        if record is None or record.event is not event:
-            record = FenceRecord.__new__(FenceRecord)
-            record.event, record.alone = event, (event,)
-            self.fence_log.append(record)
-        record.slots.push_back(slot)
-        events = record.alone
+        events = log_slot(self.fence_log, slot, event).alone
         if self.fences[slot] is not None:
             for other in <tuple>self.fences[slot]:
                 if not (other.retired or implies(event, other)):
@@ -186,8 +197,11 @@ cdef class Ledger:
     cdef int clear_fences(self) except -1:
         """Drop the events that are known to be complete, so that their handles are reused."""
         cdef FenceRecord record
-        while self.fence_log and (<FenceRecord>self.fence_log[0]).event.retired:
-            record = self.fence_log.popleft()
+        cdef Py_ssize_t count = 0
+        for record in self.fence_log:
+            if not record.event.retired:
+                break
+            count += 1
             for slot in record.slots:
                 if self.fillers[slot] is record.event:
                     self.fillers[slot] = None
@@ -196,6 +210,8 @@ cdef class Ledger:
                     self.fences[slot] = None
                 elif events is not None:
                     self.fences[slot] = unfinished(events)
+        if count:
+            del self.fence_log[:count]
         return 0
 
     cdef int drop(self, int32_t slot, Event event) except -1:
@@ -503,8 +519,10 @@ cdef class Claim:
         """Move the slots from `start` to `stop` into a claim of their own."""
         cdef Claim other = self.owner().new_claim()
         cdef Py_ssize_t end = self.held.size() if stop is None else stop
-        other.held = self.slots(start, end)
-        self.held.erase(self.held.begin() + start, self.held.begin() + start + other.held.size())
+        if not 0 <= start <= end <= <Py_ssize_t>self.held.size():
+            raise IndexError(f"a claim of {self.held.size()} slots has none from {start} to {end}")
+        other.held.assign(self.held.begin() + start, self.held.begin() + end)
+        self.held.erase(self.held.begin() + start, self.held.begin() + end)
         return other
 
     def name(self, list keys, Py_ssize_t start=0, const uint64_t[::1] tags=None):
@@ -521,10 +539,10 @@ cdef class Claim:
             key, slot = keys[i], self.held[i - start]
             if ledger.entries[slot].named and ledger.keys[slot] != key:
                 raise RuntimeError(f"slot {slot} has another key")
-            if key not in ledger.index:
+            if (named := ledger.find(key)) < 0:
                 tag = <uint64_t>hash(key) if tags is None else tags[i]
                 ledger.name(slot, key, tag, parent, self)
-            parent = ledger.find(key)
+            parent = slot if named < 0 else named
 
     cpdef count_hits(self):
         """Tell the policy that the keys of these slots were asked for."""

@@ -125,10 +125,15 @@ cdef class Reuse(Policy):
         """Of each rank's oldest candidate, the one of least density, and then the older."""
         cdef int32_t slot, chosen = -1
         cdef double density, least = 0
+        cdef int num_ranks = 0
+        for rank in range(RANKS):
+            num_ranks += not self.candidates[rank].empty()
         for rank in range(RANKS):
             if self.candidates[rank].empty():
                 continue
             slot = dereference(self.candidates[rank].begin()).second
+            if num_ranks == 1:
+                return slot
             density = self.density[rank][bucket_of(self.now - self.uses[slot].time)]
             if chosen < 0 or density < least or (
                 density == least and self.uses[slot].stamp < self.uses[chosen].stamp

@@ -1,30 +1,37 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.deque cimport deque
-from libcpp.set cimport set
-from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 from ._ledger cimport Allocator, Ledger
 from ._policy cimport Policy
 
-ctypedef pair[int32_t, int32_t] Rank  # Minus a unit's slots in use, then the unit: fullest first.
+
+# Each group ranks two kinds of its units by their slots in use, in lists that run through them.
+cdef enum:
+    WITH_FREE  # Those that have a free slot.
+    WITH_SPARE  # The busy ones that have a slot which is not in use.
+
+
+cdef struct Place:
+    int32_t group, level  # Which list the unit is in. The group is -1 if in none.
+    int32_t before, after  # Its neighbours there, or -1.
 
 
 cdef struct Unit:
     int32_t owner  # The group that has it, or had it last. -1 before its first use.
     int32_t num_in_use  # Slots with a reference.
     int32_t num_free  # Slots with neither a key nor a reference. 0 while no group has it.
-    int32_t ranked_owner, ranked_in_use  # As it stands in the sets. The owner is -1 if in none.
     bint stale
+    Place places[2]  # By ranking.
 
 
 cdef cppclass Share:
     int32_t first_slot, per_unit
     int64_t num_in_use, num_busy_units
     vector[int32_t] free_slots  # A stack for each unit, `per_unit` apart.
-    set[Rank] with_free  # Its units that have a free slot.
-    set[Rank] with_spare  # Its busy units that have a slot which is not in use.
+    vector[vector[int32_t]] heads  # By ranking and slots in use: a list's first unit, or -1.
+    int32_t top[2]  # By ranking: no list above this level has a unit.
 
 
 @cython.final
@@ -45,6 +52,8 @@ cdef class UnitAllocator(Allocator):
     cdef int32_t unit_of(self, int group, int32_t slot) noexcept
     cdef void mark_stale(self, int32_t index) noexcept
     cdef void rank_stale(self) noexcept
+    cdef void rank(self, int32_t index, int ranking, bint belongs) noexcept
+    cdef int32_t fullest(self, int group, int ranking) noexcept
     cdef int32_t pop_free(self, int group, int32_t index) noexcept
     cdef int lend(self, int group, int32_t index) except -1
     cdef int evict_unit(self, int32_t index) except -1

@@ -7,7 +7,7 @@ idle units grow scarce. From then on the cached blocks in busy units give way fi
 """
 
 cimport cython
-from cython.operator cimport dereference
+from libcpp.algorithm cimport sort
 
 from ..core._stream cimport Event
 from ._ledger cimport pop
@@ -27,7 +27,8 @@ cdef class UnitAllocator(Allocator):
         cdef int64_t num_units = units.num_units, offset = 0
         self.unit_bytes = units.unit_bytes
         self.policy = new_policy(policy, num_units * max(units.blocks_per_unit))
-        self.units.resize(num_units, Unit(-1, 0, 0, -1, 0, False))
+        cdef Place nowhere = Place(-1, 0, -1, -1)
+        self.units.resize(num_units, Unit(-1, 0, 0, False, [nowhere, nowhere]))
         for index in range(num_units):
             self.empty.push_front(index)
         self.shares.resize(len(units.blocks_per_unit))
@@ -36,7 +37,8 @@ cdef class UnitAllocator(Allocator):
             share = &self.shares[group]
             share.first_slot = units.first_block[group]
             share.per_unit = units.blocks_per_unit[group]
-            share.num_in_use = share.num_busy_units = 0
+            share.num_in_use = share.num_busy_units = share.top[0] = share.top[1] = 0
+            share.heads.resize(2, vector[int32_t](share.per_unit + 1, -1))
             share.free_slots.resize(num_units * share.per_unit)
             ledger = Ledger(share.first_slot + num_units * share.per_unit)
             ledger.unused.clear()
@@ -91,20 +93,18 @@ cdef class UnitAllocator(Allocator):
         cdef Ledger ledger
         cdef int32_t victim, index
         cdef double evicted_units = 0
-        share = &self.shares[group]
         if self.available(group) <= 0:
             raise RuntimeError("a slot was taken from a full pool: a bug in kvcuda")
         while True:
             self.rank_stale()
             idle = self.num_idle_units()
             scarce = idle <= self.reserved_units or idle * SCARCE < <int64_t>self.units.size()
-            must_pack = scarce and not share.with_spare.empty()
-            if not share.with_free.empty():
-                index = dereference(share.with_free.begin()).second
-                if self.units[index].num_in_use or not must_pack:
-                    return self.pop_free(group, index)
-            if must_pack:
-                self.evict_unit(dereference(share.with_spare.begin()).second)
+            spare = self.fullest(group, WITH_SPARE) if scarce else -1
+            index = self.fullest(group, WITH_FREE)
+            if index >= 0 and (self.units[index].num_in_use or spare < 0):
+                return self.pop_free(group, index)
+            if spare >= 0:
+                self.evict_unit(spare)
             elif not self.empty.empty():
                 self.lend(group, pop(self.empty, oldest))
             else:
@@ -171,18 +171,43 @@ cdef class UnitAllocator(Allocator):
             self.stale.push_back(index)
 
     cdef void rank_stale(self) noexcept:
+        """A reference that came and went, such as the disk writer's, leaves no trace in the lists.
+
+        So they are the same on every rank.
+        """
+        sort(self.stale.begin(), self.stale.end())
         for index in self.stale:
             unit = &self.units[index]
-            if unit.ranked_owner >= 0:
-                share = &self.shares[unit.ranked_owner]
-                share.with_free.erase(Rank(-unit.ranked_in_use, index))
-                share.with_spare.erase(Rank(-unit.ranked_in_use, index))
-            unit.ranked_owner, unit.ranked_in_use, unit.stale = -1, unit.num_in_use, False
-            share = &self.shares[unit.owner]
-            if unit.num_free:
-                share.with_free.insert(Rank(-unit.num_in_use, index))
-                unit.ranked_owner = unit.owner
-            if 0 < unit.num_in_use < share.per_unit:
-                share.with_spare.insert(Rank(-unit.num_in_use, index))
-                unit.ranked_owner = unit.owner
+            unit.stale = False
+            self.rank(index, WITH_FREE, unit.num_free)
+            self.rank(index, WITH_SPARE, 0 < unit.num_in_use < self.shares[unit.owner].per_unit)
         self.stale.clear()
+
+    cdef void rank(self, int32_t index, int ranking, bint belongs) noexcept:
+        unit = &self.units[index]
+        place = &unit.places[ranking]
+        if place.group >= 0:
+            if belongs and place.group == unit.owner and place.level == unit.num_in_use:
+                return
+            if place.after >= 0:
+                self.units[place.after].places[ranking].before = place.before
+            if place.before >= 0:
+                self.units[place.before].places[ranking].after = place.after
+            else:
+                self.shares[place.group].heads[ranking][place.level] = place.after
+            place.group = -1
+        if belongs:
+            share = &self.shares[unit.owner]
+            head = &share.heads[ranking][unit.num_in_use]
+            place[0] = Place(unit.owner, unit.num_in_use, -1, head[0])
+            if head[0] >= 0:
+                self.units[head[0]].places[ranking].before = index
+            head[0] = index
+            share.top[ranking] = max(share.top[ranking], unit.num_in_use)
+
+    cdef int32_t fullest(self, int group, int ranking) noexcept:
+        """A unit, or -1."""
+        heads, top = &self.shares[group].heads[ranking], &self.shares[group].top[ranking]
+        while top[0] and heads[0][top[0]] < 0:
+            top[0] -= 1
+        return heads[0][top[0]]

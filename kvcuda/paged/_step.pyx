@@ -23,6 +23,11 @@ cdef class StepBuffers:
         self.indices = zeros(rows * width, np.int32, device=device)
         self.last_page_len = zeros(rows, np.int32, device=device)
 
+    def share_positions(self, StepBuffers other not None):
+        """Show another table's lengths and positions, which every launch of that one renews."""
+        self.seq_lens, self.positions = other.seq_lens, other.positions
+        self.query_starts = other.query_starts
+
     def __iter__(self):
         yield from (self.block_table, self.seq_lens, self.slot_mapping, self.positions)
         yield from (self.query_starts, self.indptr, self.indices, self.last_page_len)

@@ -19,7 +19,7 @@ from ..blocks._ledger import Claim
 from ..core._stream import Event
 from ._batch_sequence import BatchSequence
 from ._hits import Hits, OnDisk
-from ._load import Load
+from ._load import Load, pick
 from ._tiers import Tiers
 from ._write_through import WriteThrough
 
@@ -201,7 +201,7 @@ class Admission:
             if positions:
                 tenure.claims.append(blocks := group.ledger.claim())
                 blocks.take(len(positions), oldest=True)  # The steps may still be using others.
-                wanted, after = [keys[at] for at in positions], [self._after, *blocks.arrivals]
+                wanted, after = pick(keys, positions), [self._after, *blocks.arrivals]
                 load = Load(tiers, group, wanted, blocks.slots(), after, tenure)
                 self.parts.append(Part(positions, blocks, load))
         loading |= self.first_keys()

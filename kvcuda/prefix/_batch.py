@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..offload._transfer import POLL_SECONDS
 from ._admission import Admission, Report
 from ._batch_ops import BatchOps
 from ._cache import PrefixCache, read_seconds
@@ -28,6 +27,7 @@ Agree = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 # would block the caller. They go in pieces, since a timeout keeps only those that have ended.
 MAX_QUEUED_BYTES, MAX_QUEUED_BLOCKS = 2 << 30, 1 << 16
 PIECE_BYTES = 512 << 20
+WAIT_SECONDS = 0.0001  # Between the rounds of a poll that waits.
 
 
 class Batch(BatchOps):
@@ -107,7 +107,7 @@ class Batch(BatchOps):
         if not (waiting or self._tiers.ends):
             return []
         while not self._advance(waiting) and wait:
-            time.sleep(POLL_SECONDS)
+            time.sleep(WAIT_SECONDS)
         with self._tiers.lock:
             self._tiers.require_open()
             self._catch_up()

@@ -34,6 +34,9 @@ cdef class BatchOps:
     cdef readonly int64_t max_rows, max_blocks, max_tokens
     cdef int64_t block_size
     cdef list free_rows
+    cdef BlockTable paged_table  # The last one, if any group has pages.
+    cdef vector[int32_t] state_rows  # What the state groups' tables were last launched with,
+    cdef int64_t num_state_rows  # and padded to. -1 if one of those rows has changed.
     cdef uint64_t num_calls
     cdef unsigned long thread
 
@@ -58,6 +61,11 @@ cdef class BatchOps:
             )
             table.buffers.has_states = group.is_state
             tables.append(table)
+        paged = [tables[group.index] for group in self.groups if not group.is_state]
+        self.paged_table, self.num_state_rows = paged[-1] if paged else None, -1
+        for table in tables if paged else ():
+            if table.buffers.has_states:
+                table.buffers.share_positions(self.paged_table.buffers)
         self.tables, self.max_tokens = tuple(tables), table.max_tokens
         self.free_rows = list(reversed(range(self.max_rows)))
         self.tiers, self.lock = tiers, tiers.lock
@@ -105,7 +113,8 @@ cdef class BatchOps:
         cdef BlockTable table
         plan = self.read_step(starts, counts)
         self._require_stream("commit()")
-        (<BlockTable>self.tables[-1]).wait_for_queue()  # Now, so that no other thread waits too.
+        for table in self.tables:
+            table.wait_for_queue()  # Before the lock, so that no other thread waits too.
         with self.lock:
             self._catch_up()
             self.check_step(plan, seqs)
@@ -143,8 +152,7 @@ cdef class BatchOps:
                 seq.find_quiet_range()
                 if seq.is_stale:
                     self.refresh_rows(seq)
-            for i in range(len(steps)):
-                event = (<BlockTable>self.tables[i]).launch(plan.batch, steps[i], self.stream)
+            event = self.launch_tables(plan, steps)
         except BaseException:  # Only the device can have failed. What they hold is in doubt.
             for seq in plan.seqs:
                 seq._generation, seq.quiet_before = NEVER_CURRENT, 0
@@ -153,9 +161,39 @@ cdef class BatchOps:
         return update.finish(event)
 
     @cython.final
+    cdef Event launch_tables(self, Plan plan, list steps):
+        """Returns the last launch's event.
+
+        A state keeps its slot, and its step shows a paged group's positions. So its table needs a
+        launch only when the step has other sequences than the last.
+        """
+        cdef Event event = None
+        cdef Step step = steps[0]
+        cdef bint has_same_states = (
+            self.paged_table is not None
+            and len(steps) > 1
+            and self.num_state_rows == step.num_rows
+            and self.state_rows == plan.batch[ROWS]
+        )
+        self.num_state_rows = -1
+        for i in range(len(steps)):
+            table, step = <BlockTable>self.tables[i], steps[i]
+            if table.buffers.has_states and has_same_states:
+                step.num_tokens = max(step.num_tokens, plan.num_tokens)
+            else:
+                event = table.launch(plan.batch, step, self.stream)
+        if len(steps) > 1:
+            self.state_rows, self.num_state_rows = plan.batch[ROWS], step.num_rows
+        return event
+
+    @cython.final
     cdef int refresh_rows(self, BatchSequence seq) except -1:
         cdef GroupBlocks blocks
         for blocks in seq._groups:
+            if blocks.group.is_state:
+                if blocks.unchanged:
+                    continue
+                self.num_state_rows = -1
             table = <BlockTable>self.tables[blocks.group.index]
             table.set_row(seq.row, blocks.first, blocks.claim.held, blocks.unchanged)
             blocks.unchanged = blocks.first + blocks.claim.held.size()

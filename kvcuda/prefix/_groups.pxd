@@ -8,6 +8,7 @@ cdef class Group:
     cdef readonly int index
     cdef readonly object cache, host
     cdef readonly Ledger ledger
+    cdef Ledger host_ledger
     cdef readonly int32_t pad  # What its table shows where a row has no block.
     cdef readonly bint is_chain, is_state
 

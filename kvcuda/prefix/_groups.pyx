@@ -21,7 +21,7 @@ cdef class Group:
 
     def __init__(self, int index, cache, Ledger ledger not None, host):
         self.index, self.cache, self.ledger, self.host = index, cache, ledger, host
-        self.pad = cache.null_block or 0
+        self.host_ledger, self.pad = host.ledger, cache.null_block or 0
         if cache.null_block is not None and ledger.allocator is None:
             ledger.retire([cache.null_block])
 

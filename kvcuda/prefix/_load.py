@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ..blocks._ledger import Claim
 from ..core._stream import Event
@@ -17,6 +16,15 @@ if TYPE_CHECKING:
     from ._tiers import Tiers
 
 log = logging.getLogger("kvcuda.prefix")
+
+T = TypeVar("T")
+
+
+def pick(items: list[T], indices: list[int]) -> list[T]:
+    """`indices` rise, and mostly without a gap. A slice then lets a long hit start sooner."""
+    if indices[-1] - indices[0] < len(indices):
+        return items[indices[0] : indices[-1] + 1]
+    return [items[i] for i in indices]
 
 
 class Copy(NamedTuple):
@@ -46,8 +54,8 @@ class Load:
         self._tiers, self.group, self._keys, self._blocks = tiers, group, keys, blocks
         self._after, self._tenure = list(dict.fromkeys(after)), tenure
         self._on_host, early = group.host.ledger.claim(), group.ledger.fenced
-        self._from_host: deque[int] = deque()  # What has yet to be queued, by index.
-        self._from_disk: deque[int] = deque()
+        self._from_host: list[int] = []  # What has yet to be queued, by index.
+        self._from_disk: list[int] = []
         at = 0
         while at < len(keys):
             miss = self._on_host.match(keys, at, early=early)
@@ -75,7 +83,7 @@ class Load:
         count = min(most, len(self._from_host)) if self._is_wanted(self._from_host) else 0
         if count and (lost := self._copy(self.group.host, self._on_host, count, self._from_host)):
             if self._tiers.reader and not self._is_reading:  # The disk may have them too.
-                self._from_disk = deque(sorted([*lost, *self._from_host, *self._from_disk]))
+                self._from_disk = sorted([*lost, *self._from_host, *self._from_disk])
                 self.on_disk = list(self._from_disk)
                 self._from_host.clear()
             else:
@@ -100,7 +108,7 @@ class Load:
 
         try:
             if self._tiers.reader and self._is_wanted(self._from_disk):
-                keys = [self._keys[i] for i in self._from_disk]
+                keys = pick(self._keys, self._from_disk)
                 self._tiers.reader.read(self.group.index, keys, deliver)
         finally:
             with self._tiers.lock:
@@ -112,14 +120,14 @@ class Load:
         self.end = 0
         self._on_host.release()
 
-    def _is_wanted(self, waiting: deque[int]) -> bool:
+    def _is_wanted(self, waiting: list[int]) -> bool:
         is_open = not (self._tenure.ended or self._tiers.closed)
         return is_open and bool(waiting) and waiting[0] < self.end
 
-    def _copy(self, store: HostStore, source: Claim, count: int, waiting: deque[int]) -> list[int]:
+    def _copy(self, store: HostStore, source: Claim, count: int, waiting: list[int]) -> list[int]:
         """Queue the first `count` of `waiting`. Returns them if there was no memory to do so."""
-        indices = [waiting.popleft() for _ in range(count)]
-        blocks, idle = [self._blocks[i] for i in indices], self._tiers.idle_stream
+        indices, waiting[:count] = waiting[:count], []
+        blocks, idle = pick(self._blocks, indices), self._tiers.idle_stream
         event = None
         try:
             event = store.load(source.split(0, count), blocks, idle, self._after)

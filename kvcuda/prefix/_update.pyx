@@ -84,8 +84,8 @@ cdef class Update:
         for at in range(max(old_depth, blocks.first, blocks.group.first_needed(depth)), depth):
             block = blocks.claim.held[at - blocks.first]
             if not ledger.entries[block].frozen and ledger.find(chain.keys[at]) < 0:
-                ledger.name(block, chain.keys[at], chain.tag(at), -1, self.earlier_work())
-                ledger.fence(block, self.before)
+                ledger.name(block, chain.keys[at], chain.tag(at), -1, None)
+                ledger.fill_by(block, self.earlier_work())
         return 0
 
     cdef int give_up(self, Plan plan) except -1:
@@ -249,7 +249,7 @@ cdef class Update:
         return True
 
     cdef int wait_for(self, Claim claim) except -1:
-        if claim.arrivals:
+        if len(claim.arrivals):
             for event in claim.arrivals:
                 self.stream.follow(event)
             del claim.arrivals[:]
@@ -260,8 +260,7 @@ cdef class Update:
         for update in self.groups:
             ledger = update.group.ledger
             for block in update.named:
-                ledger.fillers[block] = event
-                ledger.fence(block, event)
+                ledger.fill_by(block, event)
             for block in update.left:
                 ledger.fence(block, event)
         return 0
@@ -279,11 +278,12 @@ cdef class Update:
                 key = (<Chain>chain).keys[depth - 1]
                 if block >= 0 and ledger.find(key) < 0:
                     ledger.name(block, key, (<Chain>chain).tag(depth - 1), -1, event)
-            if update.copied:
+            if not update.copied.held.empty():
                 update.copied.release(event)
         for update in self.groups:
-            has_tiers = self.writer is not None or update.group.host.ledger.size
-            if not (update.saves or update.group.is_chain and self.publishers and has_tiers):
+            if not (update.saves or update.group.is_chain and self.publishers):
+                continue
+            if not (update.saves or self.writer is not None or update.group.host_ledger.size):
                 continue
             copies = WriteThrough(update.group, self.writer)
             for chain, depth, _ in update.saves:

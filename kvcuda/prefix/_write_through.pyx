@@ -10,7 +10,7 @@ cdef class WriteThrough:
     """Collects one group's blocks during a call, under the lock. `send` must follow."""
 
     def __cinit__(self, Group group not None, writer):
-        self.group, self.writer, self.host_ledger = group, writer, group.host.ledger
+        self.group, self.writer, self.host_ledger = group, writer, group.host_ledger
         self.target = self.host_ledger.new_claim()
         self.sources, self.pins, self.after, self.chains = [], [], [], []
         self.left_keys, self.left_blocks = [], []

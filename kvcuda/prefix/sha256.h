@@ -56,8 +56,8 @@ __attribute__((target("sha,ssse3"))) inline void sha256_compress(Sha256State& st
       words[i] = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i*)block + i), big_endian);
     } else {
       const __m128i seven_back = _mm_alignr_epi8(words[i - 1], words[i - 2], 4);
-      const __m128i sum = _mm_add_epi32(_mm_sha256msg1_epu32(words[i - 4], words[i - 3]), seven_back);
-      words[i] = _mm_sha256msg2_epu32(sum, words[i - 1]);
+      const __m128i oldest = _mm_sha256msg1_epu32(words[i - 4], words[i - 3]);
+      words[i] = _mm_sha256msg2_epu32(_mm_add_epi32(oldest, seven_back), words[i - 1]);
     }
     // Two rounds turn the old abef into cdgh, so the two vectors swap roles and then swap back.
     const __m128i inputs = _mm_add_epi32(words[i], ((const __m128i*)kSha256.rounds)[i]);
@@ -70,7 +70,8 @@ __attribute__((target("sha,ssse3"))) inline void sha256_compress(Sha256State& st
 // Writes 32 bytes. Call it only if has_sha_instructions().
 inline void sha256_digest(const void* message, size_t size, void* digest) {
   const uint32_t* h = kSha256.initial;
-  Sha256State state = {_mm_set_epi32(h[0], h[1], h[4], h[5]), _mm_set_epi32(h[2], h[3], h[6], h[7])};
+  Sha256State state = {_mm_set_epi32(h[0], h[1], h[4], h[5]),
+                       _mm_set_epi32(h[2], h[3], h[6], h[7])};
   const size_t rest = size % 64, whole = size - rest, tail_size = rest < 56 ? 64 : 128;
   for (size_t at = 0; at < whole; at += 64) sha256_compress(state, (const uint8_t*)message + at);
 

@@ -229,13 +229,19 @@ class Server:
 
     def read_states(self, group, step, requests, starts, numbers):
         slots = [live_state(request, group) for request in requests]
-        listed, pairs = step.state_slots.copy(stream=self.stream), []
+        arrays, pairs = (step.state_slots, step.seq_lens, step.positions), []
+        listed, lengths, positions = (array.copy(stream=self.stream) for array in arrays)
         for slot, start, history in zip(slots, starts, numbers, strict=True):
             for array, bits in self.states(group, history[:start]):
                 pairs.append((array[slot].copy(stream=self.stream), bits))
 
         def check():
             assert listed.numpy().tolist() == slots + [-1] * (len(listed) - len(slots))
+            assert lengths.numpy()[: len(slots)].tolist() == list(map(len, numbers))
+            new = [
+                at for start, n in zip(starts, numbers, strict=True) for at in range(start, len(n))
+            ]
+            assert positions.numpy()[: len(new)].tolist() == new
             for found, expected in pairs:
                 assert found.numpy().tobytes() == expected.tobytes()
 
