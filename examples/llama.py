@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from model import Array, Attention, Model, attend, find_model, reading
-
-__all__ = ["Array", "Attention", "Llama", "attend", "find_model", "reading"]
+from model import Array, Attention, Model
 
 PLAIN_ROPE = None, "default"
 

@@ -19,11 +19,12 @@ destructor may call them at any time.
 from collections import deque
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from libcpp.algorithm cimport sort
 from libcpp.utility cimport pair
 
 from ..core._backend cimport PER_THREAD_STREAM
-from ._policy cimport new_policy
+from ._policy cimport new_policy, prefetch_line
 
 from ._errors import CacheFullError
 
@@ -359,6 +360,12 @@ cdef class Ledger:
         return 0
 
     cdef int evict(self, int32_t slot) except -1:
+        cdef int32_t parent = self.entries[slot].parent
+        if parent >= 0:  # It is likely to go next, and all that belongs to it has long been idle.
+            self.policy.prefetch(self.entries[parent].tag)
+            prefetch_line(PyList_GET_ITEM(self.keys, parent))
+            if self.entries[parent].parent >= 0:
+                prefetch_line(&self.entries[self.entries[parent].parent])
         self.policy.remember(self.policy_offset + slot, self.entries[slot].tag)
         return self.unname(slot)
 

@@ -4,6 +4,10 @@ from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 
+cdef extern from *:
+    void prefetch_line "__builtin_prefetch"(const void* address)
+
+
 cdef enum:
     RANKS = 4
 
@@ -27,6 +31,7 @@ cdef class Policy:
     cdef void withdraw(self, int32_t slot) noexcept
     cdef int32_t choose(self) noexcept
     cdef void remember(self, int32_t slot, uint64_t key_hash) noexcept
+    cdef void prefetch(self, uint64_t key_hash) noexcept
 
 
 cdef Policy new_policy(name, int64_t capacity)

@@ -57,6 +57,9 @@ cdef class Policy:
     cdef void remember(self, int32_t slot, uint64_t key_hash) noexcept:
         """Its key was evicted."""
 
+    cdef void prefetch(self, uint64_t key_hash) noexcept:
+        """That key may be admitted or evicted soon. This is only for the processor's cache."""
+
 
 cdef struct Ghost:
     uint32_t tag  # Bits of the key's hash, then its rank. 0 if the place is empty.
@@ -151,6 +154,12 @@ cdef class Reuse(Policy):
             ):
                 oldest = ghosts + way
         oldest.tag, oldest.time = tag | self.uses[slot].rank, self.uses[slot].time
+
+    cdef void prefetch(self, uint64_t key_hash) noexcept:
+        cdef uint32_t tag = 0
+        ghosts = self.locate(key_hash, &tag)
+        prefetch_line(ghosts)
+        prefetch_line(ghosts + WAYS - 1)
 
     cdef void tick(self) noexcept:
         self.now += 1

@@ -11,6 +11,7 @@ import logging
 import time
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -18,10 +19,14 @@ from typing import NamedTuple
 from ..blocks._ledger import Claim
 from ..core._stream import Event
 from ._batch_sequence import BatchSequence
+from ._groups import Group
 from ._hits import Hits, OnDisk
 from ._load import Load, pick
 from ._tiers import Tiers
 from ._write_through import WriteThrough
+
+# An idle link starts on this much of a long hit while the blocks for the rest are being taken.
+HEAD_START_BYTES = 128 << 20
 
 log = logging.getLogger("kvcuda.prefix")
 
@@ -39,7 +44,7 @@ class Report(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One group's share of a load."""
+    """Some of one group's blocks in a load."""
 
     positions: list[int]
     blocks: Claim
@@ -198,22 +203,30 @@ class Admission:
         tenure.claims.extend(found)
         for group, positions in zip(tiers.groups, missing, strict=True):
             tiers.room.start_taking(group.index, counts)
+            head = HEAD_START_BYTES // group.cache.spec.block_bytes
+            if not (loading or self.parts) and 0 < head < len(positions):
+                self._add_part(group, positions[:head]).queue_from_host(head)
+                positions = positions[head:]
             if positions:
-                tenure.claims.append(blocks := group.ledger.claim())
-                blocks.take(len(positions), oldest=True)  # The steps may still be using others.
-                wanted, after = pick(keys, positions), [self._after, *blocks.arrivals]
-                load = Load(tiers, group, wanted, blocks.slots(), after, tenure)
-                self.parts.append(Part(positions, blocks, load))
+                self._add_part(group, positions)
         loading |= self.first_keys()
         return False
+
+    def _add_part(self, group: Group, positions: list[int]) -> Load:
+        self.seq._tenure.claims.append(blocks := group.ledger.claim())
+        blocks.take(len(positions), oldest=True)  # The steps may still be using others.
+        keys, after = pick(self.seq._chain.keys, positions), [self._after, *blocks.arrivals]
+        load = Load(self._tiers, group, keys, blocks.slots(), after, self.seq._tenure)
+        self.parts.append(Part(positions, blocks, load))
+        return load
 
     def _end_load(self, agreed: Report) -> None:
         """Name the blocks that have arrived on every rank, and hold the hit that they give."""
         chain, arrived, before = self.seq._chain, agreed.arrived, self._depth
-        from_disk = 0
+        by_group = Counter[int]()
         for part in self.parts:
             count = bisect_left(part.positions, arrived)
-            from_disk = max(from_disk, bisect_left(part.load.on_disk, count))
+            by_group[part.load.group.index] += bisect_left(part.load.on_disk, count)
             if part.load.group.is_chain:
                 _name(part.blocks.split(0, count), chain.keys, part.positions[0], chain.tags)
             else:
@@ -223,7 +236,7 @@ class Admission:
             self._deepest = self._deepest_now = agreed.reachable
         self._stop_loading()
         self._match_device()
-        from_disk = min(from_disk, self._depth - before)
+        from_disk = min(max(by_group.values()), self._depth - before)
         self._from_disk += from_disk
         self._from_host += self._depth - before - from_disk
 

@@ -1,7 +1,12 @@
-"""A Batch's calls that run every step: checking their arguments, and ordering their parts."""
+"""A Batch's calls that run every step: checking their arguments, and ordering their parts.
+
+The loops over all of a step's sequences go through borrowed pointers. Counting references there
+would take longer than their work.
+"""
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
@@ -74,6 +79,7 @@ cdef class BatchOps:
         """Add tokens that are final, never drafts: one a sequence, or `counts[i]` to `seqs[i]`."""
         cdef vector[int32_t] flat, sizes
         cdef int64_t i, total = 0
+        cdef PyObject* seq
         read_ints(tokens, "tokens", 0, INT32_MAX, flat)
         if counts is not None:
             read_ints(counts, "counts", 0, MAX_COUNT, sizes)
@@ -82,7 +88,8 @@ cdef class BatchOps:
             if flat.size() != <size_t>len(listed):
                 raise ValueError(f"tokens has {flat.size()} entries, but seqs has {len(listed)}")
             for i in range(len(listed)):
-                (<BatchSequence>PyTuple_GET_ITEM(listed, i))._chain.append_one(flat[i])
+                seq = PyTuple_GET_ITEM(listed, i)
+                (<BatchSequence>seq)._chain.append_one(flat[i])
             return
         if sizes.size() != <size_t>len(listed):
             raise ValueError(f"counts has {sizes.size()} entries, but seqs has {len(listed)}")
@@ -134,9 +141,12 @@ cdef class BatchOps:
         update = Update(self.groups, self.tiers.writer, self.stream)
         cdef const int32_t* starts = plan.batch[STARTS].data()
         cdef const int32_t* counts = plan.batch[COUNTS].data()
-        for i in range(len(plan.seqs)):
-            (<BatchSequence>PyTuple_GET_ITEM(plan.seqs, i)).start = starts[i]
-            (<BatchSequence>PyTuple_GET_ITEM(plan.seqs, i)).end = starts[i] + counts[i]
+        cdef tuple seqs = plan.seqs
+        cdef PyObject* each
+        for i in range(len(seqs)):
+            each = PyTuple_GET_ITEM(seqs, i)
+            (<BatchSequence>each).start = starts[i]
+            (<BatchSequence>each).end = starts[i] + counts[i]
         for i in plan.active:
             update.start_at(<BatchSequence>plan.seqs[i], starts[i], generation)
         try:
@@ -305,9 +315,10 @@ cdef class BatchOps:
 
     @cython.final
     cdef int check_step(self, Plan plan, seqs) except -1:
-        cdef BatchSequence seq
+        cdef PyObject* seq
         cdef int64_t i, start, end, num_tokens = 0, most = self.max_blocks * self.block_size
-        plan.seqs = self.read_sequences(seqs)
+        cdef tuple listed = self.read_sequences(seqs)
+        plan.seqs = listed
         if not <size_t>len(plan.seqs) == plan.batch[STARTS].size() == plan.batch[COUNTS].size():
             raise ValueError(
                 f"seqs, starts and counts must be equally long, not {len(plan.seqs)}, "
@@ -317,19 +328,19 @@ cdef class BatchOps:
         cdef int32_t* rows = plan.batch[ROWS].data()
         cdef const int32_t* starts = plan.batch[STARTS].data()
         cdef const int32_t* counts = plan.batch[COUNTS].data()
-        for i in range(len(plan.seqs)):
-            seq, start = <BatchSequence>PyTuple_GET_ITEM(plan.seqs, i), starts[i]
+        for i in range(len(listed)):
+            seq, start = PyTuple_GET_ITEM(listed, i), starts[i]
             end = start + counts[i]
-            if not seq.start <= start <= seq.end:
-                check_start(seq, start, f"starts[{i}]")
-            if not seq.is_quiet(start, end):
+            if not (<BatchSequence>seq).start <= start <= (<BatchSequence>seq).end:
+                check_start(<BatchSequence>seq, start, f"starts[{i}]")
+            if not (<BatchSequence>seq).is_quiet(start, end):
                 if end > most:
                     raise ValueError(
                         f"seqs[{i}] would reach {end} tokens, but max_blocks={self.max_blocks} "
                         f"blocks hold {most}"
                     )
                 plan.active.push_back(i)
-            rows[i] = seq.row
+            rows[i] = (<BatchSequence>seq).row
             num_tokens += counts[i]
         plan.num_tokens = num_tokens
         return 0
@@ -337,7 +348,7 @@ cdef class BatchOps:
     @cython.final
     cdef tuple read_sequences(self, seqs):
         """A copy, since another thread may change the caller's list."""
-        cdef BatchSequence seq
+        cdef PyObject* seq
         cdef Py_ssize_t i
         self.require_open()
         if not isinstance(seqs, (list, tuple)):
@@ -346,12 +357,10 @@ cdef class BatchOps:
         cdef uint64_t call = self.num_calls + 1
         self.num_calls = call
         for i in range(len(listed)):
-            if type(<object>PyTuple_GET_ITEM(listed, i)) is not BatchSequence:
-                self.refuse_sequence(listed[i], i)
-            seq = <BatchSequence>PyTuple_GET_ITEM(listed, i)
-            if seq.batch is not self or seq.is_closed or not seq.is_ready or seq.last_call == call:
-                self.refuse_sequence(seq, i)
-            seq.last_call = call
+            seq = PyTuple_GET_ITEM(listed, i)
+            is_ours = seq.ob_type == <PyTypeObject*>BatchSequence
+            if not (is_ours and (<BatchSequence>seq).enlist(self, call)):
+                self.refuse_sequence(<object>seq, i)
         return listed
 
     @cython.final

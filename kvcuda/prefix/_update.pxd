@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from ..blocks._ledger cimport Claim
@@ -30,6 +30,7 @@ cdef class Update:
 
     cdef Event earlier_work(self)
     cdef int start_at(self, BatchSequence seq, int64_t start, int64_t generation) except -1
+    cdef void prefetch(self, uint64_t tag) noexcept
     cdef int publish_windows(self) except -1
     cdef int name_window(
         self, BatchSequence seq, GroupBlocks blocks, int64_t old_depth, int64_t depth

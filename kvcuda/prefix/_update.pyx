@@ -43,11 +43,17 @@ cdef class Update:
         if final >= (seq.num_published + 1) * size and seq._generation == generation:
             self.publishers.append(seq)
             self.old_depths.push_back(seq.num_published)
+            self.prefetch(seq._chain.tag(seq.num_published))
             seq.num_published = final // size
         elif self.at_checkpoint and seq.num_published and seq._generation == generation:
             self.publishers.append(seq)
             self.old_depths.push_back(seq.num_published)
         return 0
+
+    cdef void prefetch(self, uint64_t tag) noexcept:
+        group = (<GroupUpdate>self.groups[0]).group
+        group.ledger.policy.prefetch(tag)
+        group.host_ledger.policy.prefetch(tag)
 
     cdef int publish_windows(self) except -1:
         """Name the blocks that a hit here or at a checkpoint would need. Pass the latter on."""

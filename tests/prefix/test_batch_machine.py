@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import kvcuda as kv
+from kvcuda.prefix import _admission
 from kvcuda.stores import _host
 from kvcuda.testing import hold
 
@@ -234,6 +235,7 @@ class BatchMachine(RuleBasedStateMachine):
 )
 def test_any_mix_of_calls(dev, monkeypatch, specs):
     monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
+    monkeypatch.setattr(_admission, "HEAD_START_BYTES", FULL.block_bytes)
     streams, seen = [dev.stream(), dev.stream()], Counter()
     examples = settings().max_examples // (2 if dev.ordinal is None else 4)
     run_state_machine_as_test(
