@@ -195,12 +195,11 @@ struct StageBlocksArgs {
 // new block ids. The last three are running totals, so a row's share starts where the last ends.
 struct BatchRow {
   int32_t place;  // Where the device's table keeps it.
-  int32_t first;  // The blocks before this one have left a sliding window.
   int32_t num_blocks;
   int32_t start;
   int32_t ids_end;  // Its ids in the diff are its last ones. The device has the others.
   int32_t tokens_end;
-  int32_t indices_end;
+  int32_t indices_end;  // Its indices are its last covered blocks. Any before have left a window.
 };
 
 struct CommitArgs {

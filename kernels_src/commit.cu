@@ -39,19 +39,21 @@ KERNEL(commit, CommitArgs) {
   __syncthreads();
 
   const int32_t num_covered = row.indices_end - before.indices_end;
+  const int32_t count = row.tokens_end - before.tokens_end, block_size = args.block_size.value;
+  const uint32_t seq_len = row.start + count;
+  const int32_t first = (seq_len + block_size - 1) / args.block_size - num_covered;
   int32_t* shown = args.block_table + blockIdx.x * args.max_blocks;
-  for_each_id(blocks + row.first, row.num_blocks - row.first, [&](int32_t i, int32_t id) {
-    shown[row.first + i] = id;
+  for_each_id(blocks + first, row.num_blocks - first, [&](int32_t i, int32_t id) {
+    shown[first + i] = id;
     if (i < num_covered) args.indices[before.indices_end + i] = id;
   });
 #pragma unroll 1
-  for (int32_t i = threadIdx.x; i < row.first; i += blockDim.x) shown[i] = args.pad;
+  for (int32_t i = threadIdx.x; i < first; i += blockDim.x) shown[i] = args.pad;
 #pragma unroll 1
   for (int32_t i = row.num_blocks + threadIdx.x; i < num_stale; i += blockDim.x) {
     shown[i] = args.pad;
   }
 
-  const int32_t count = row.tokens_end - before.tokens_end, block_size = args.block_size.value;
 #pragma unroll 1
   for (int32_t i = threadIdx.x; i < count; i += blockDim.x) {
     const uint32_t position = row.start + i;
@@ -67,7 +69,6 @@ KERNEL(commit, CommitArgs) {
   }
 
   if (threadIdx.x == 0) {
-    const uint32_t seq_len = row.start + count;
     args.num_shown[blockIdx.x] = row.num_blocks;
     args.seq_lens[blockIdx.x] = seq_len;
     args.query_starts[blockIdx.x + 1] = row.tokens_end;

@@ -92,7 +92,7 @@ cdef extern from "args.h" nogil:
         uint32_t blocks[MAX_STAGED_BLOCKS]
 
     struct BatchRow:
-        int32_t place, first, num_blocks, start, ids_end, tokens_end, indices_end
+        int32_t place, num_blocks, start, ids_end, tokens_end, indices_end
 
     struct CommitArgs:
         const BatchRow* batch

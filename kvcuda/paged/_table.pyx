@@ -286,7 +286,7 @@ cdef class BlockTable:
         cdef int64_t i, size = batch[0].size(), num_changed = 0, ids = 0, tokens = 0, indices = 0
         cdef int32_t start, count, length, fresh, longest = 0
         cdef uint32_t end, stamp = self.new_stamp()
-        entries[0] = BatchRow(0, 0, 0, 0, 0, 0, 0)
+        entries[0] = BatchRow(0, 0, 0, 0, 0, 0)
         for i in range(size):
             row, start, count = &rows[names[i]], starts[i], counts[i]
             length, fresh, end = row.length, row.length - row.num_applied, <uint32_t>start + count
@@ -300,9 +300,9 @@ cdef class BlockTable:
             tokens += count
             indices += divide(end + block_size.value - 1, block_size) - row.first
             longest = max(longest, length, count)
-            entries[i + 1] = BatchRow(row.place, row.first, length, start, ids, tokens, indices)
+            entries[i + 1] = BatchRow(row.place, length, start, ids, tokens, indices)
         for i in range(size, grid):
-            entries[i + 1] = BatchRow(0, 0, 0, 0, ids, tokens, indices)
+            entries[i + 1] = BatchRow(0, 0, 0, ids, tokens, indices)
         totals[0] = Totals(ids, tokens, indices, longest)
         return num_changed
 
@@ -341,15 +341,17 @@ cdef class BlockTable:
         cdef int32_t[::1] indptr = arrays[0], indices = arrays[1], last_page_len = arrays[2]
         cdef const BatchRow* entries = <BatchRow*>self.last_diff.data
         cdef unordered_map[int32_t, int32_t] row_at  # By place.
-        cdef int64_t i, count, length
+        cdef int64_t i, first, count, length
         for i in range(step.num_rows):
             row = entries[i + 1]
             ids = &self.ids[row.place]
             indptr[i + 1] = row.indices_end
-            count = min(row.indices_end - indptr[i], <int64_t>ids.size() - row.first)
-            if count > 0:
-                memcpy(&indices[indptr[i]], &ids[0][row.first], count * sizeof(int32_t))
             length = row.start + row.tokens_end - entries[i].tokens_end
+            count = row.indices_end - indptr[i]
+            first = (length + self.block_size - 1) // self.block_size - count
+            count = min(count, <int64_t>ids.size() - first)
+            if count > 0:
+                memcpy(&indices[indptr[i]], &ids[0][first], count * sizeof(int32_t))
             last_page_len[i] = (length - 1) % self.block_size + 1 if length else 0
             if row.num_blocks and not self.removed.empty():
                 row_at[row.place] = i
