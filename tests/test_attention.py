@@ -256,3 +256,57 @@ def test_decode_in_a_graph(library, torch_stream, layout, window):
                 attention.run(0, q, out)
         graph.replay(stream=torch_stream)
         assert_attention(out, expected)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_groups_of_a_pool(library, torch_stream, layout):
+    """Chunks, then decoding in a graph, while the window gives up blocks and takes them again."""
+    import torch
+
+    dev, lengths = torch_stream.device, [300, 170]
+    specs = [
+        kv.CacheSpec(2, KV_HEADS, HEAD_DIM, 16, "bfloat16"),
+        kv.CacheSpec(3, KV_HEADS, HEAD_DIM, 16, "bfloat16", window=40),
+    ]
+    pool = kv.CachePool(specs, 64 * specs[0].block_bytes, device=dev, layout=layout)
+    batch = kv.Batch(kv.PrefixCache(pool, model="m"), 2, 32, stream=torch_stream)
+    seqs = [batch.open([row] * length) for row, length in enumerate(lengths)]
+    batch.poll(wait=True)
+    readers = [library(cache, HEADS, cache.spec.window) for cache in pool.caches]
+    shape = len(specs), len(seqs), max(lengths), HEADS + 2 * KV_HEADS, HEAD_DIM
+    qkv = np.random.default_rng(0).normal(size=shape).astype("bfloat16")
+    fused = kv.zeros((len(specs), 100, *shape[3:]), "bfloat16", device=dev)
+    outs = torch.zeros((len(specs), 100, HEADS, HEAD_DIM), dtype=torch.bfloat16, device="cuda")
+    queries = torch.from_dlpack(fused)[:, :, :HEADS]
+
+    def forward(step, num_tokens):
+        for g, cache in enumerate(pool.caches):
+            k, v = fused[g, :num_tokens, HEADS:-KV_HEADS], fused[g, :num_tokens, -KV_HEADS:]
+            cache.store(1, k, v, step.groups[g].slot_mapping, stream=torch_stream)
+            readers[g].run(1, queries[g, :num_tokens], outs[g, :num_tokens])
+
+    starts, graph = np.zeros(2, int), None
+    for counts in [[65, 35]] * 4 + [[1, 1]] * 20:
+        is_decode = counts == [1, 1]
+        step = batch.commit(seqs, starts, counts)
+        tokens = [(row, starts[row] + i) for row, count in enumerate(counts) for i in range(count)]
+        for g, reader in enumerate(readers):
+            new = np.stack([qkv[g, row, at] for row, at in tokens])
+            fused[g, : len(tokens)].copy_from(new, stream=torch_stream)
+            reader.plan(step.groups[g], None if is_decode else counts)
+        if graph is None:
+            forward(step, len(tokens))
+        else:
+            graph.replay(stream=torch_stream)
+        if is_decode and graph is None:
+            with dev.capture(torch_stream) as graph:
+                forward(step, len(tokens))
+        for g, spec in enumerate(specs):
+            q, k, v = np.split(qkv[g], [HEADS, HEADS + KV_HEADS], axis=2)
+            expected = []
+            for row, at in tokens:
+                seen = np.s_[row, max(at + 1 - (spec.window or at + 1), 0) : at + 1]
+                expected.append(attend(q[row, at], k[seen], v[seen]))
+            assert_attention(outs[g], np.stack(expected))
+        starts += counts
+    assert [len(group.csr_host[1]) for group in step.groups] == [18 + 10, 3 + 3]
