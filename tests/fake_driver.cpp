@@ -20,7 +20,7 @@ static const std::map<std::string, void*> functions = {
     {"cuDeviceGetName", (void*)+[](char* name) { return strcpy(name, "Fake"), 0; }},
     {"cuDeviceGetAttribute",
      (void*)+[](int* v, int which) { return give(v, which == 75 ? setting("FAKE_MAJOR", 9) : 5); }},
-    {"cuModuleLoadData", (void*)+[] { return setting("FAKE_LOAD", 0); }},
+    {"cuLinkAddData", (void*)+[] { return setting("FAKE_LOAD", 0); }},
     {"cuStreamCreateWithPriority", (void*)+[](long* stream) { return *stream = 1 << 20, 0; }},
     {"cuMemHostAlloc", (void*)+[](void** at, size_t size) { return *at = malloc(size), 0; }},
     {"cuMemHostGetDevicePointer", (void*)+[](char** mapped, char* host) {

@@ -72,6 +72,20 @@ def test_errors_name_what_was_found_and_what_is_needed(fake, device, faults, par
     assert all(part in error for part in parts), error
 
 
+def test_a_gpu_opens_after_the_main_thread_has_returned(fake):
+    script = """
+        import threading
+        import kvcuda
+
+        def serve():
+            threading.main_thread().join()
+            print(kvcuda.Device(0).name)
+
+        threading.Thread(target=serve).start()
+    """
+    assert run_script(script, env=fake) == "Fake"
+
+
 def test_auto_takes_the_host_when_the_driver_has_no_gpu(fake):
     script = "import kvcuda; print(kvcuda.Device('auto'))"
     assert run_script(script, env=fake | {"FAKE_INIT": "100"}) == 'Device("cpu")'

@@ -1,6 +1,8 @@
 """The backend for a real GPU."""
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 from cuda.bindings cimport cydriver as cu
@@ -40,6 +42,24 @@ cdef struct Visit:
     bint pushed
     bint relaxed
     cu.CUstreamCaptureMode mode
+
+
+cdef cu.CUresult compile_module(
+    cu.CUmodule* module, char* ptx, size_t size
+) except? cu.CUDA_ERROR_NOT_FOUND nogil:
+    """By the linker, which threads can run side by side. cuModuleLoadData compiles under a lock."""
+    cdef cu.CUlinkState link = NULL
+    cdef void* cubin = NULL
+    cdef cu.CUresult status = cu.cuLinkCreate(0, NULL, NULL, &link)
+    if status != cu.CUDA_SUCCESS:
+        return status
+    status = cu.cuLinkAddData(link, cu.CU_JIT_INPUT_PTX, ptx, size, "kvcuda", 0, NULL, NULL)
+    if status == cu.CUDA_SUCCESS:
+        status = cu.cuLinkComplete(link, &cubin, &size)
+    if status == cu.CUDA_SUCCESS:
+        status = cu.cuModuleLoadData(module, cubin)
+    cu.cuLinkDestroy(link)
+    return status
 
 
 cdef class CudaBackend(Backend):
@@ -83,12 +103,20 @@ cdef class CudaBackend(Backend):
             status = cu.cuCtxGetStreamPriorityRange(&self.lowest_priority, &self.highest_priority)
             check(status, "reading stream priorities")
             self.can_map = self.maps_in_place()
-            # Loading waits for the whole GPU, so none of it is left for a first call.
-            self.kernels = {}
-            for path in (files("kvcuda") / "ptx" / f"sm_{architecture}").iterdir():
-                self.load(path.read_bytes())
         finally:
             self.leave(visit, cu.CUDA_SUCCESS, "")
+        # Loading waits for the whole GPU, so none of it is left for a first call. The longest
+        # files start first.
+        folder = files("kvcuda") / "ptx" / f"sm_{architecture}"
+        texts = sorted((path.read_bytes() for path in folder.iterdir()), key=len, reverse=True)
+        self.kernels = {}
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            try:
+                loaded = threads.map(self._load, texts)
+            except RuntimeError:  # A pool takes no work once the main thread has returned.
+                loaded = map(self._load, texts)
+            for kernels in loaded:
+                self.kernels.update(kernels)
 
     cdef int attribute(self, cu.CUdevice_attribute which) except -1:
         cdef int value = 0
@@ -116,17 +144,24 @@ cdef class CudaBackend(Backend):
             cu.cuMemFreeHost(host)
         return mapped == <uintptr_t>host
 
-    cdef int load(self, bytes ptx) except -1:
-        cdef const char* text = ptx
+    def _load(self, bytes ptx):
+        """Compile and load one file, and return its kernels by name."""
+        cdef char* text = ptx
+        cdef size_t size = len(ptx) + 1
         cdef cu.CUmodule module = NULL
         cdef cu.CUfunction function = NULL
-        with nogil:
-            status = cu.cuModuleLoadData(&module, text)
-        check(status, "loading kvcuda's kernels (PTX 8.2, for drivers from release 535)")
-        for name in re.findall(rb"\.entry (\w+)", ptx):
-            check(cu.cuModuleGetFunction(&function, module, name), "loading a kernel")
-            self.kernels[name.decode()] = <uintptr_t>function
-        return 0
+        kernels = {}
+        visit = self.enter()
+        try:
+            with nogil:
+                status = compile_module(&module, text, size)
+            check(status, "loading kvcuda's kernels (PTX 8.2, for drivers from release 535)")
+            for name in re.findall(rb"\.entry (\w+)", ptx):
+                check(cu.cuModuleGetFunction(&function, module, name), "loading a kernel")
+                kernels[name.decode()] = <uintptr_t>function
+        finally:
+            self.leave(visit, cu.CUDA_SUCCESS, "")
+        return kernels
 
     cdef inline Visit enter(self, bint relaxed=True) except *:
         """Make our context current, and our calls harmless to other libraries' captures.
