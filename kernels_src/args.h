@@ -14,7 +14,14 @@ typedef unsigned long long uint64_t;
 #endif
 
 // How a kernel reads the bits of an element. RAW bytes are moved and never interpreted.
-enum Format { RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2 };
+// The last three are scaled pages: their values are codes, and each token brings its own scales.
+enum Format { RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2, TOKEN_INT8, TOKEN_E4M3, NVFP4 };
+
+// The bytes of a quad, which is four neighbouring elements.
+inline int quad_bytes(uint32_t format) {
+  if (format == FLOAT16 || format == BFLOAT16) return 8;
+  return format == FLOAT32 ? 16 : format == NVFP4 ? 2 : 4;
+}
 
 // Inside these bounds no step of the kernels' division by a scale overflows or underflows.
 #define MIN_SCALE 0x1p-60f
@@ -47,9 +54,10 @@ inline Divisor make_divisor(uint32_t value) {
 
 // Where kernels leave word of the input that they skipped. Each field is zero until then.
 struct Faults {
-  int64_t slot;   // A slot out of range; never 0, which every cache has.
-  int64_t block;  // A block id out of range, likewise.
-  int64_t scale;  // The bits of a bad scale, with bit 32 set.
+  int64_t slot;      // A slot out of range; never 0, which every cache has.
+  int64_t block;     // A block id out of range, likewise.
+  int64_t position;  // A position outside cos_sin, likewise.
+  int64_t scale;     // The bits of a bad scale, with bit 32 set.
 };
 
 // K or V in a store or gather: the caller's rows, and one layer of the cache.
@@ -105,11 +113,68 @@ struct Plane {
   uint32_t page_vectors;
 };
 
-// Slots or block ids, int32 or int64.
+// Slots, positions or block ids, int32 or int64.
 struct IdArray {
   const char* ids;
   int64_t stride_bytes;
   uint32_t id_bytes;
+};
+
+#define WARP_LANES 32
+#define WARP_BITS 5
+#define BLOCK_TOKENS 4      // The tokens of a thread block, in the kernels that take HeadArgs.
+#define MAX_HEAD_DIM 512    // The widest head that they take.
+#define LANE_ELEMENTS 8     // What a lane holds of a head in registers: two quads.
+#define NVFP4_GROUP 16      // The elements that share a scale.
+
+enum PartKind { QUERIES, KEYS, VALUES };
+
+// One layer's K, V or scales, addressed by slot and head.
+struct Pages {
+  char* base;
+  int64_t head_stride_bytes;
+  int64_t token_stride_bytes;
+  int64_t page_gap_bytes;  // The page stride, less block_size token strides.
+};
+
+// Q, K or V in a kernel that works on whole heads. What only quantised pages need comes last, here
+// and in HeadArgs, since each 64 bytes of arguments that a warp reads cost it a cache miss.
+struct HeadPart {
+  char* rows;
+  int64_t row_token_stride_bytes;
+  int64_t row_head_stride_bytes;
+  Pages values;        // For Q these are its own rows, with the token in place of a slot.
+  const char* weight;  // Null if the part has no norm.
+  uint32_t weight_is_float32;  // Otherwise it has the rows' format.
+  uint32_t heads;
+  uint32_t width;
+  uint32_t rotated;  // How many of a head's first elements are rotated.
+  Pages scales;
+  const float* static_scales;
+  int64_t static_scale_stride;
+};
+
+struct HeadArgs {
+  IdArray slots;
+  IdArray positions;  // A plain store passes its slots here, and MAX_INDEX as num_positions.
+  const char* cos_sin;
+  uint32_t cos_sin_stride_bytes;
+  uint32_t num_tokens;
+  uint32_t num_slots;
+  uint32_t num_positions;
+  uint32_t null_block;
+  Divisor block_size;
+  Divisor token_warps;
+  uint32_t first_warps[3];  // Of each part, among the warps of a token.
+  uint32_t lane_bits;       // A head has 2^lane_bits lanes.
+  uint32_t interleaved;
+  float eps;
+  float inverse_width;  // Of the heads that are normalised.
+  uint32_t row_format;
+  uint32_t cache_format;     // RAW if it is the rows'.
+  uint32_t vector_elements;  // What a lane of a gather moves at once: 4 or 1.
+  Faults* faults;
+  HeadPart parts[3];  // By PartKind. One that the call lacks has no warps.
 };
 
 // Vectors of a page that a thread has in flight.

@@ -83,9 +83,31 @@ INLINE uint32_t narrow_pair(float low, float high, uint32_t format) {
 #endif
 }
 
+// IEEE division, wherever no step comes near underflow. div.rn and rcp.rn would branch to a slow
+// path for those cases, and div.rn would refine the reciprocal anew for each element. These are
+// their other steps. An infinite divisor gives 0 or NaN.
+#ifdef __CUDA_ARCH__
+INLINE float reciprocal(float divisor) {
+  float rough;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(divisor));
+  return fmaf(fmaf(-divisor, rough, 1.0f), rough, rough);
+}
+
+// The signs are arranged so that -0 stays -0.
+INLINE float quotient(float x, float divisor, float inverse) {
+  const float rough = x * inverse, exact = fmaf(-fmaf(rough, divisor, -x), inverse, rough);
+  return fabsf(rough) < 0x1p126f ? exact : rough;  // Refining an infinity would give NaN.
+}
+#else
+INLINE float reciprocal(float divisor) { return 1 / divisor; }
+INLINE float quotient(float x, float divisor, float) { return x / divisor; }
+#endif
+
 // The elements of one vector, as float32.
 struct Floats {
   float at[CONVERT_WIDTH];
+
+  INLINE Floats() : at{} {}
 
   INLINE Floats(const Vector& v, uint32_t format) {
     if (format == FLOAT32) {
@@ -119,20 +141,8 @@ struct Floats {
 
   // IEEE division, wherever the quotient is within reach of an fp8.
   INLINE void divide(float scale) {
-#ifdef __CUDA_ARCH__
-    // div.rn would refine the reciprocal anew and branch for every element. These are its steps,
-    // with the reciprocal shared. The signs are arranged so that -0 stays -0.
-    float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-    inverse = fmaf(fmaf(-scale, inverse, 1.0f), inverse, inverse);
-    each([&](int i) {
-      const float rough = at[i] * inverse;
-      const float exact = fmaf(-fmaf(rough, scale, -at[i]), inverse, rough);
-      at[i] = fabsf(rough) < 0x1p20f ? exact : rough;  // Refining an infinity would give NaN.
-    });
-#else
-    each([&](int i) { at[i] /= scale; });
-#endif
+    const float inverse = reciprocal(scale);
+    each([&](int i) { at[i] = quotient(at[i], scale, inverse); });
   }
 
   template <int kStep = 1, class Body>
@@ -141,3 +151,19 @@ struct Floats {
     for (int i = 0; i < CONVERT_WIDTH; i += kStep) body(i);
   }
 };
+
+// Values as a page of floats holds them. `scale` is for fp8.
+INLINE Vector encode(Floats values, uint32_t format, float scale) {
+  if (is_fp8(format)) values.divide(scale);
+  return values.to(format);
+}
+
+INLINE Vector encode(const Vector& vector, uint32_t row_format, uint32_t format, float scale) {
+  return format == RAW ? vector : encode(Floats(vector, row_format), format, scale);
+}
+
+INLINE bool is_scale(float scale) { return (scale >= MIN_SCALE) & (scale <= MAX_SCALE); }
+
+INLINE void report_scale(float scale, Faults* faults) {
+  if (!is_scale(scale)) faults->scale = int64_t{1} << 32 | __float_as_uint(scale);
+}

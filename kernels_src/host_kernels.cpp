@@ -12,10 +12,18 @@
 #include "copy_blocks.cu"
 #include "copy_slots.cu"
 #include "gather.cu"
+#include "gather_scaled.cu"
+#include "nvfp4.cu"
 #include "pack_blocks.cu"
+#include "rotate_any.cu"
+#include "rotate_e4m3.cu"
+#include "rotate_raw.cu"
 #include "stage_blocks.cu"
 #include "store.cu"
+#include "store_elements.cu"
 #include "strided_copy.cu"
+#include "token_e4m3.cu"
+#include "token_int8.cu"
 
 namespace {
 
@@ -69,18 +77,20 @@ bool start(unsigned thread) {
 void run_block() {
   const bool backwards = (blockIdx.x + blockIdx.y + blockIdx.z) % 2;
   const auto thread = [&](unsigned turn) { return backwards ? blockDim.x - 1 - turn : turn; };
-  // All of a block's threads meet a barrier or none does, so the first tells if fibers are needed.
-  if (start(thread(0))) {
-    for (unsigned turn = 1; turn < blockDim.x; ++turn) {
+  static std::vector<unsigned> waiting;
+  // All of a warp's threads meet a barrier or none does, so the first tells if fibers are needed.
+  bool needs_fibers = false;
+  for (unsigned turn = 0; turn < blockDim.x; ++turn) {
+    if (needs_fibers || !turn || thread(turn) / WARP_LANES != thread(turn - 1) / WARP_LANES) {
+      needs_fibers = !start(thread(turn));
+      if (needs_fibers) waiting.push_back(thread(turn));
+    } else {
       threadIdx.x = thread(turn);
       running_kernel(running_args);
     }
-    return;
   }
-  for (unsigned turn = 1; turn < blockDim.x; ++turn) start(thread(turn));
-  for (bool finished = false; !finished;) {
-    finished = true;
-    for (unsigned turn = 0; turn < blockDim.x; ++turn) finished &= resume(thread(turn));
+  while (!waiting.empty()) {
+    waiting.erase(std::remove_if(waiting.begin(), waiting.end(), resume), waiting.end());
   }
 }
 

@@ -27,10 +27,33 @@ static bool misaligned;
 
 static void __syncthreads();
 
+// A fiber that yields is resumed only once every other has had its turn. So a warp's barrier is the
+// block's, as long as no kernel uses both.
+INLINE void __syncwarp() { __syncthreads(); }
+
+// A lane may post its next value before a slower one has read the last, so posts alternate.
+INLINE float exchange(float x, uint32_t bit) {
+  static float posted[2][1024];
+  static bool turns[1024];
+  const bool turn = turns[threadIdx.x] ^= true;
+  posted[turn][threadIdx.x] = x;
+  __syncwarp();
+  return posted[turn][threadIdx.x ^ bit];
+}
+
+INLINE const char* opaque(const char* address) { return address; }
+INLINE uint32_t choose(bool condition, uint32_t a, uint32_t b) { return condition ? a : b; }
+INLINE bool in_whole_warp(bool condition) { return condition; }
+
 using std::max;
 using std::min;
 
 INLINE int __ffs(int x) { return __builtin_ffs(x); }
+INLINE float __fadd_rn(float a, float b) { return a + b; }
+INLINE float __fmul_rn(float a, float b) { return a * b; }
+INLINE float rsqrtf(float x) { return 1 / std::sqrt(x); }
+INLINE float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : max(a, b); }
+INLINE int __float2int_rz(float x) { return std::isnan(x) ? 0 : static_cast<int>(x); }
 
 // Only one thread runs at a time.
 INLINE uint32_t atomicAdd(uint32_t* to, uint32_t amount) { return (*to += amount) - amount; }
@@ -55,7 +78,7 @@ INLINE Vector load(const void* address, int bytes, bool wanted = true) {
   return v;
 }
 
-INLINE void save(void* address, Vector v, int bytes, bool wanted = true) {
+INLINE void save(void* address, Vector v, int bytes, bool wanted = true, bool = false) {
   if (!wanted) return;
   check_alignment(address, bytes);
   std::memcpy(address, &v, bytes);

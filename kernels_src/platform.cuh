@@ -38,17 +38,30 @@ INLINE void release_consumer() {
 #define EXIT_IF_NULL(pointer) \
   asm volatile("{ .reg .pred none; setp.eq.u64 none, %0, 0; @none exit; }" ::"l"(pointer))
 
+// Hides how an address was made. The compiler would otherwise redo its sums after a later one.
+INLINE const char* opaque(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // Accesses are predicated, since ptxas moves loads into a branch that needs them, one after the
 // other. They are volatile so that they never become ld.global.nc, which may run before
 // wait_for_producer() and return what the producer has yet to overwrite.
 #define WHEN(operand, access) "{ .reg .pred on; setp.ne.u32 on, " operand ", 0; @on " access "; }"
+
+// A kernel may ask for loads that ptxas leaves in their order, and on their side of an exit.
+#ifdef ORDERED_LOADS
+#define LOAD_ORDER "relaxed.cta."
+#else
+#define LOAD_ORDER ""
+#endif
 
 // Zeros, unless `wanted`.
 INLINE Vector load(const void* address, int bytes, uint32_t wanted = true) {
   Vector v = {};
   uint32_t* w = v.word;
 #define LOAD(access)                                            \
-  asm volatile(WHEN("%5", "ld.global." access ", [%4]")         \
+  asm volatile(WHEN("%5", "ld." LOAD_ORDER "global." access ", [%4]")         \
                : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) \
                : "l"(address), "r"(wanted))
   if (bytes == 16) LOAD("v4.u32 {%0, %1, %2, %3}");
@@ -59,17 +72,42 @@ INLINE Vector load(const void* address, int bytes, uint32_t wanted = true) {
   return v;
 }
 
-// Whole vectors are streamed, so that they displace less of what the caches hold.
-INLINE void save(void* address, Vector v, int bytes, uint32_t wanted = true) {
+// Whole vectors are streamed, so that they displace less of what the caches hold. Half vectors are
+// if `streamed`.
+INLINE void save(void* address, Vector v, int bytes, uint32_t wanted = true,
+                 bool streamed = false) {
   const uint32_t* w = v.word;
 #define SAVE(access)                                                                       \
   asm volatile(WHEN("%5", "st.global." access)::"r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), \
                "l"(address), "r"(wanted))
   if (bytes == 16) SAVE("L1::no_allocate.v4.u32 [%4], {%0, %1, %2, %3}");
+  else if (bytes == 8 && streamed) SAVE("L1::no_allocate.v2.u32 [%4], {%0, %1}");
   else if (bytes == 8) SAVE("v2.u32 [%4], {%0, %1}");
   else if (bytes == 4) SAVE("u32 [%4], %0");
   else if (bytes == 2) SAVE("u16 [%4], %0");
   else SAVE("u8 [%4], %0");
+}
+
+// The value of the lane whose number differs by `bit`. Every lane of the warp must call it.
+INLINE float exchange(float x, uint32_t bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
+
+// For a condition that is the same in every lane. It lets ptxas know that a branch keeps the warp
+// together.
+INLINE bool in_whole_warp(bool condition) { return __all_sync(0xffffffff, condition); }
+
+// `condition ? a : b`, which the compiler cannot turn into a branch.
+INLINE uint32_t choose(uint32_t condition, uint32_t a, uint32_t b) {
+  asm("{ .reg .pred on; setp.ne.u32 on, %2, 0; selp.b32 %0, %0, %1, on; }"
+      : "+r"(a)
+      : "r"(b), "r"(condition));
+  return a;
+}
+
+// Unlike fmaxf, NaN if either is.
+INLINE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
 }
 
 #endif
@@ -78,9 +116,19 @@ INLINE uint32_t operator/(uint32_t n, const Divisor& d) { return divide(n, d); }
 
 INLINE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
 
+// For EXIT_IF_NULL to have several addresses and numbers worked out.
+template <class... Values>
+INLINE uint64_t bits_of(Values... values) {
+  return (uint64_t(values) | ...);
+}
+
 INLINE uint32_t thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// A slot or a block id, int32 or int64.
+INLINE const char* address_of(const IdArray& array, uint32_t i) {
+  return array.ids + i * array.stride_bytes;
+}
+
+// A slot, a position or a block id, int32 or int64.
 struct Index {
   uint32_t low, high;
   bool wide;
@@ -91,15 +139,24 @@ struct Index {
     high = halves.word[1];
   }
 
-  INLINE Index(const IdArray& array, uint32_t i)
-      : Index(array.ids + i * array.stride_bytes, array.id_bytes) {}
+  // For a width that is known only at run time: two predicated loads need no branch.
+  INLINE Index(const IdArray& array, const char* address) : wide(array.id_bytes == 8) {
+    low = load(address, 4).word[0];
+    high = load(address + 4, 4, wide).word[0];
+  }
+
+  INLINE Index(const IdArray& array, uint32_t i) : Index(array, address_of(array, i)) {}
+
+  INLINE int64_t value() const {
+    return wide ? static_cast<int64_t>(uint64_t{high} << 32 | low) : int32_t(low);
+  }
 
   // `limit` is under 2^31, so a negative int32 fails too.
   INLINE bool below(uint32_t limit) const { return (high == 0) & (low < limit); }
 
   // Leaves the index in `*fault` if it is neither below `limit` nor the padding -1.
   INLINE void report(uint32_t limit, int64_t* fault) const {
-    const int64_t value = wide ? static_cast<int64_t>(uint64_t{high} << 32 | low) : int32_t(low);
-    if (!below(limit) && value != -1) *fault = value;
+    const int64_t index = value();
+    if (!below(limit) && index != -1) *fault = index;
   }
 };

@@ -64,11 +64,8 @@ struct Thread {
   KERNEL(name##_4, RowArgs) { operation(args, Codec{__VA_ARGS__, 4}); } \
   KERNEL(name##_8, RowArgs) { operation(args, Codec{__VA_ARGS__, 8}); }
 
-INLINE bool is_scale(float scale) { return (scale >= MIN_SCALE) & (scale <= MAX_SCALE); }
-
 // Says why a row was skipped, unless it is padding.
 INLINE void report(const RowArgs& args, Index slot, float k_scale, float v_scale) {
   slot.report(args.num_slots, &args.faults->slot);
-  const float suspect = is_scale(k_scale) ? v_scale : k_scale;
-  if (!is_scale(suspect)) args.faults->scale = int64_t{1} << 32 | __float_as_uint(suspect);
+  report_scale(is_scale(k_scale) ? v_scale : k_scale, args.faults);
 }

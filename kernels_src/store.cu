@@ -1,13 +1,6 @@
 // Writes rows of K and V to their slots in one layer of a cache.
 #include "rows.cuh"
 
-INLINE Vector encode(const Vector& vector, Codec codec, float scale) {
-  if (codec.cache_format == RAW) return vector;
-  Floats values(vector, codec.row_format);
-  if (is_fp8(codec.cache_format)) values.divide(scale);
-  return values.to(codec.cache_format);
-}
-
 INLINE void store(const RowArgs& args, Codec codec) {
   const Thread at(args, codec);
   EXIT_IF_NULL(at.slot);
@@ -21,8 +14,8 @@ INLINE void store(const RowArgs& args, Codec codec) {
   Vector value = load(at.v.row, codec.row_bytes(), at.v.active);
   const float k_scale = at.k.load_scale(codec), v_scale = at.v.load_scale(codec);
 
-  key = encode(key, codec, k_scale);
-  value = encode(value, codec, v_scale);
+  key = encode(key, codec.row_format, codec.cache_format, k_scale);
+  value = encode(value, codec.row_format, codec.cache_format, v_scale);
   const uint32_t page = slot.low / args.block_size;
   const bool wanted = slot.below(args.num_slots) & (page != args.null_block) & is_scale(k_scale) &
                       is_scale(v_scale);

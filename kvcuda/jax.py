@@ -18,6 +18,7 @@ from .core._integers import read_int
 from .core._ndarray import asarray, ndarray
 from .core._stream import Stream
 from .paged._cache import PagedCache
+from .paged._format import NVFP4_DTYPE
 from .paged._layouts import axes_of
 from .paged._ops import SCALE_RANGE
 from .paged._spec import MAX_INDEX, CacheSpec, format_of
@@ -109,6 +110,11 @@ def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpe
         raise ValueError(f"values has shape {values.shape}, but keys has {keys.shape}")
     if values.dtype != keys.dtype:
         raise TypeError(f"values is {values.dtype}, but keys is {keys.dtype}")
+    if keys.dtype.name in ("int8", NVFP4_DTYPE):
+        raise TypeError(
+            f"keys is {keys.dtype}, whose pages need scales, and kvcuda.jax.store takes none: use "
+            "PagedCache.wrap"
+        )
     size = dict(zip(axes, keys.shape, strict=True))
     v_head_dim = read_int(values.shape[-1], "the head size of values", 1, MAX_INDEX)
     spec = CacheSpec(1, size["H"], size["D"], size["N"], keys.dtype, v_head_dim=v_head_dim)

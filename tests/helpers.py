@@ -13,6 +13,13 @@ ROOT = Path(__file__).parent.parent
 LAYOUTS = ["NHD", "HND", "HPND"]
 WIDE = ["float32", "float16", "bfloat16"]
 FP8 = ["float8_e4m3fn", "float8_e5m2"]
+NVFP4 = "float4_e2m1fn"
+# Pages with scales of their own, as arguments of a CacheSpec.
+SCALED = {
+    "int8": {"dtype": "int8", "scales": "token"},
+    "fp8": {"dtype": "float8_e4m3fn", "scales": "token"},
+    "nvfp4": {"dtype": NVFP4},
+}
 SPEC = kv.CacheSpec(num_layers=1, num_kv_heads=8, head_dim=128, block_size=16, dtype="bfloat16")
 
 
@@ -39,6 +46,10 @@ def noise(shape, dtype="bfloat16", seed=0):
     return np.frombuffer(raw, dtype).reshape(shape).copy()
 
 
+def normal(shape, dtype="bfloat16", seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
 def rows(tokens, spec=SPEC, dtype=None, seed=0):
     v_width = spec.head_dim - spec.latent_dim if spec.latent_dim else spec.v_head_dim
     return tuple(
@@ -57,11 +68,15 @@ def put(dev, *arrays):
     return uploaded[0] if len(arrays) == 1 else uploaded
 
 
+def arrays_of(cache):
+    return [*cache.keys, *cache.values, *cache.key_scales, *cache.value_scales]
+
+
 def cache_pair(dev, spec=SPEC, num_blocks=4, fill=canary, **options):
     """A cache and its reference, filled so that stray writes show."""
     cache = kv.PagedCache(spec, num_blocks, device=dev, **options)
     model = ReferenceCache(spec, num_blocks, **options)
-    for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
+    for ours, theirs in zip(arrays_of(cache), arrays_of(model), strict=True):
         theirs[...] = fill(theirs.shape, theirs.dtype)
         ours.copy_from(theirs)
     dev.synchronize()
@@ -69,7 +84,7 @@ def cache_pair(dev, spec=SPEC, num_blocks=4, fill=canary, **options):
 
 
 def assert_cache(cache, model, any_nan=False):
-    for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
+    for ours, theirs in zip(arrays_of(cache), arrays_of(model), strict=True):
         assert_same(ours, theirs, any_nan)
 
 

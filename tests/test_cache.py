@@ -62,7 +62,7 @@ def test_a_bad_spec(change, error, message):
         ("bfloat16", {"layout": "NDH"}, "layout must be one of NHD, HND, HPND"),
         ("bfloat16", {"null_block": 4}, "null_block is 4"),
         ("float8_e5m2", {"k_scale": [[1], [1, 2]]}, "k_scale must be a number or one array"),
-        ("bfloat16", {"k_scale": 2}, "only fp8 has scales"),
+        ("bfloat16", {"k_scale": 2}, "only fp8 and NVFP4 have static scales"),
         ("float8_e5m2", {"k_scale": np.ones(8)}, r"k_scale has shape \(8,\).*\(1, 8\)"),
     ],
 )

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 import kvcuda as kv
 
-from .helpers import SPEC, assert_cache, cache_pair, put, rows
+from .helpers import SPEC, assert_cache, assert_same, cache_pair, normal, put, rows
 
 
 def call(function, *args):
@@ -166,6 +166,29 @@ def test_a_store_sees_what_an_early_triggering_producer_writes_late(gpu, launch,
     cache.check()
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 32), ("float32", 32), ("bfloat16", 4)])
+def test_a_rotation_sees_what_an_early_triggering_producer_writes_late(gpu, launch, dtype, width):
+    spec, s = kv.CacheSpec(1, 1, width, 16, dtype), gpu.stream()
+    ids, angles = np.array([40, 1]), normal((2, width), "f4")
+    inputs = [normal((3, 1, 1, width)), ids, angles, normal(width)]
+    final = put(gpu, np.frombuffer(b"".join(x.tobytes() for x in inputs).ljust(768), np.uint8))
+
+    def rotate(memory):
+        ends = np.cumsum([x.nbytes for x in inputs])
+        qkv, ids, cos_sin, weight = (
+            memory[end - x.nbytes : end].view(x.dtype).reshape(x.shape)
+            for x, end in zip(inputs, ends, strict=True)
+        )
+        cache.rotate_and_store(0, *qkv, ids[:1], ids[1:], cos_sin, k_weight=weight, stream=s)
+        return [x.numpy() for x in (qkv, cache.keys[0], cache.values[0])]
+
+    cache, shared = kv.PagedCache(spec, 4, device=gpu), kv.zeros(768, np.uint8, device=gpu)
+    gpu.synchronize()
+    launch("late", shared, final, s)
+    for found, expected in zip(rotate(shared), rotate(final), strict=True):
+        assert_same(found, expected)
+
+
 @pytest.mark.parametrize("operation", ["store", "gather"])
 def test_the_next_kernel_may_read_our_producers_output_before_its_wait(gpu, launch, operation):
     cache, s = kv.PagedCache(SPEC, 4, device=gpu), gpu.stream()
@@ -195,7 +218,7 @@ def sm_90_kernels():
     return {entry.split("(")[0]: entry for text in texts for entry in text.split(".entry ")[1:]}
 
 
-@pytest.mark.parametrize("operation", ["store", "gather", "commit"])
+@pytest.mark.parametrize("operation", ["store", "rotate", "gather", "commit"])
 def test_no_global_access_comes_before_the_wait(operation):
     kernels = [ptx for name, ptx in sm_90_kernels().items() if name.startswith(operation)]
     assert kernels

@@ -1,35 +1,16 @@
 """Whatever planes a spec lists travel with its blocks, though no other folder knows of them."""
 
 from dataclasses import replace
-from functools import cached_property
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
 from kvcuda.offload._packing import is_packable
-from kvcuda.paged._format import HEAD_AXIS, PlaneFormat
 from kvcuda.paged._spec import format_of
 
-from .helpers import LAYOUTS, SPEC, assert_same, noise
-
-
-class ScaledSpec(kv.CacheSpec):
-    """K and V, a float32 for each token and head, and an fp8 for each 16 values."""
-
-    @cached_property
-    def _format(self):
-        plain = kv.CacheSpec._format.func(self)
-        heads = self.block_size, self.num_kv_heads
-        scales = (
-            PlaneFormat(0, "by_token", np.dtype("float32"), heads, HEAD_AXIS),
-            PlaneFormat(
-                0, "by_16", np.dtype("float8_e4m3fn"), (*heads, self.head_dim // 16), HEAD_AXIS
-            ),
-        )
-        return replace(plain, layer_planes=plain.layer_planes + scales, encoding="scaled")
+from .helpers import LAYOUTS, SCALED, SPEC, assert_same, noise
 
 
 def fill_planes(cache):
@@ -60,7 +41,9 @@ def test_the_planes_of_a_block():
 
 @given(st.integers(1, 3), st.sampled_from([1, 3, 16]), st.sampled_from([16, 48]), st.data())
 def test_scale_planes_are_copied_and_offloaded(dev, heads, block_size, head_dim, data):
-    spec = ScaledSpec(3, heads, head_dim, block_size, "float8_e4m3fn")
+    spec = kv.CacheSpec(
+        3, heads, head_dim, block_size, **SCALED[data.draw(st.sampled_from([*SCALED]))]
+    )
     source, target = (
         kv.PagedCache(spec, 4, device=dev, layout=data.draw(st.sampled_from(LAYOUTS)))
         for _ in range(2)
@@ -72,13 +55,16 @@ def test_scale_planes_are_copied_and_offloaded(dev, heads, block_size, head_dim,
     mover = kv.Mover(target, host, staging_bytes=staging)
     mover.retrieve([0, 1], [2, 1], layerwise=data.draw(st.booleans())).wait()
     target.copy_blocks([1], [3])
+    target.copy_slots([2 * block_size], [0])
     for plane in planes:
         plane[0], plane[3] = 0, plane[1]
+        plane[0, 0] = plane[2, 0]
     assert_planes(target, planes)
 
 
-def test_scale_planes_are_resharded_by_a_session(dev):
-    spec = ScaledSpec(3, 4, 32, 8, "float8_e4m3fn")
+@pytest.mark.parametrize("kind", SCALED)
+def test_scale_planes_are_resharded_by_a_session(dev, kind):
+    spec = kv.CacheSpec(3, 4, 32, 8, **SCALED[kind])
     source = kv.PagedCache(spec, 2, device=dev, layout="HND")
     target = kv.PagedCache(replace(spec, num_kv_heads=2, block_size=4), 4, device=dev)
     planes, shard = fill_planes(source), kv.Shard(4, tp_rank=1, tp_size=2)
@@ -95,9 +81,9 @@ def test_scale_planes_are_resharded_by_a_session(dev):
 
 
 def test_only_blocks_that_are_all_bfloat16_are_packed(dev):
-    scaled = ScaledSpec(1, 1, 16, 4, "bfloat16")
+    scaled = kv.CacheSpec(1, 1, 16, 4, **SCALED["int8"])
     assert is_packable(SPEC)
     assert not is_packable(replace(SPEC, dtype="float16"))
     assert not is_packable(scaled)
-    with pytest.raises(TypeError, match="needs a bfloat16 cache, but this one is scaled"):
+    with pytest.raises(TypeError, match="needs a bfloat16 cache, but this one is int8 scaled by"):
         kv.HostCache(scaled, 1, device=dev, packed=True)

@@ -101,7 +101,9 @@ def test_what_such_caches_refuse(dev):
         with_v.store(0, wide, None, [0])
     with pytest.raises(TypeError, match="k is uint8, but a float16 cache takes its own dtype"):
         with_v.store(0, k, k, [0])
-    with pytest.raises(ValueError, match="only fp8 has scales, and this is uint8"):
+    with pytest.raises(
+        ValueError, match="only fp8 and NVFP4 have static scales, and this is uint8"
+    ):
         kv.PagedCache(INDEX, 1, device=dev, k_scale=2)
     with pytest.raises(ValueError, match="a cache with no V has one row"):
         kv.PagedCache(

@@ -5,11 +5,15 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 
 cdef extern from "args.h" nogil:
     enum Format:
-        RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2
+        RAW, FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2, TOKEN_INT8, TOKEN_E4M3, NVFP4
+
+    int quad_bytes(uint32_t format)
 
     enum:
         MAX_DIMS, CONVERT_WIDTH, PAGE_UNROLL, TILE_VALUES, TILE_UNROLL, MAX_STAGED_BLOCKS
         SHARED_SLOT_VECTORS, MAX_LISTED_PAIRS
+        WARP_LANES, BLOCK_TOKENS, MAX_HEAD_DIM, LANE_ELEMENTS, NVFP4_GROUP
+        QUERIES, KEYS, VALUES
 
     const float MIN_SCALE
     const float MAX_SCALE
@@ -21,7 +25,7 @@ cdef extern from "args.h" nogil:
     uint32_t divide(uint32_t n, Divisor divisor)
 
     struct Faults:
-        int64_t slot, block, scale
+        int64_t slot, block, position, scale
 
     struct RowPart:
         char* rows
@@ -55,6 +59,30 @@ cdef extern from "args.h" nogil:
         const char* ids
         int64_t stride_bytes
         uint32_t id_bytes
+
+    struct Pages:
+        char* base
+        int64_t head_stride_bytes, token_stride_bytes, page_gap_bytes
+
+    struct HeadPart:
+        char* rows
+        int64_t row_token_stride_bytes, row_head_stride_bytes
+        Pages values, scales
+        const char* weight
+        const float* static_scales
+        int64_t static_scale_stride
+        uint32_t weight_is_float32, heads, width, rotated
+
+    struct HeadArgs:
+        HeadPart parts[3]
+        IdArray slots, positions
+        const char* cos_sin
+        Faults* faults
+        uint32_t cos_sin_stride_bytes, num_tokens, num_slots, num_positions, null_block
+        Divisor block_size, token_warps
+        uint32_t lane_bits, vector_elements, row_format, cache_format, interleaved
+        uint32_t first_warps[3]
+        float eps, inverse_width
 
     struct BlockPair:
         int32_t src, dst

@@ -12,6 +12,7 @@ from ..core._integers import read_int
 from ..core._interop import device_of
 from ..core._ndarray import asarray, ndarray
 from ._base import BlockCache
+from ._format import NVFP4_DTYPE
 from ._layouts import array_shape, axes_of, compact_arrays, in_plain_order
 from ._ops import SCALE_RANGE, CacheOps
 from ._planes import Planes
@@ -20,15 +21,15 @@ from ._spec import MAX_INDEX, CacheSpec, format_of
 if TYPE_CHECKING:
     from ..core._stream import StreamLike
 
-_ROLES = "keys", "values"
+_ROLES = "keys", "values", "key_scales", "value_scales"
 
 
 class PagedCache(CacheOps, BlockCache):
     """The K and V of every layer, in blocks. Slot = block * block_size + offset.
 
-    `null_block` reserves a block for padding, which is never written. An fp8 cache holds values
-    divided by their scale: a number, or an array by layer or by layer and head. A scale array on
-    the device is read at each launch.
+    `null_block` reserves a block for padding, which is never written. `k_scale` and `v_scale` are
+    the static scales, by which NVFP4, and fp8 without token scales, divide their values: a number,
+    or an array by layer or by layer and head. A scale array on the device is read at each launch.
     """
 
     _spec: CacheSpec
@@ -62,38 +63,57 @@ class PagedCache(CacheOps, BlockCache):
         v_scale: Any = 1.0,
         latent_dim: int | None = None,
         window: int | None = None,
+        key_scales: Sequence[Any] | None = None,
+        value_scales: Sequence[Any] | None = None,
         stream: StreamLike = None,
     ) -> PagedCache:
         """A cache over the runtime's own arrays, one a layer.
 
         They may have any page, token and head strides. `values` is None for a cache with no V,
-        and for MLA, which also needs `latent_dim`. `stream` is as for `asarray`.
+        and for MLA, which also needs `latent_dim`. With `key_scales` and `value_scales`, int8 and
+        fp8 pages have a scale a token, and uint8 ones are NVFP4. `stream` is as for `asarray`.
         """
         axes = axes_of(layout)
         if values is not None and latent_dim is not None:
             raise ValueError("give either values, or for MLA values=None and a latent_dim")
-        named = {"keys": keys} if values is None else {"keys": keys, "values": values}
-        parts = [_import_layers(arrays, name, axes, stream) for name, arrays in named.items()]
-        first = parts[0][0]
+        key_scales, value_scales = _unless_empty(key_scales), _unless_empty(value_scales)
+        if value_scales is None and key_scales is not None and values is not None:
+            raise ValueError("value_scales must be given too, since key_scales is")
+        if value_scales is not None and (key_scales is None or values is None):
+            raise ValueError("value_scales is given, so values and key_scales must be too")
+        given = zip(_ROLES, (keys, values, key_scales, value_scales), strict=True)
+        parts = {
+            role: _import_layers(arrays, role, axes, stream)
+            for role, arrays in given
+            if arrays is not None or role == "keys"
+        }
+        first = parts["keys"][0]
+        if first.dtype == np.int8 and key_scales is None:
+            raise TypeError("keys[0] is int8, which needs key_scales; opaque rows are uint8")
         size = dict(zip(axes, first.shape, strict=True))
+        is_nvfp4 = key_scales is not None and first.dtype == np.uint8
+        per_element = 2 if is_nvfp4 else 1
         v_head_dim = latent_dim or 0
         if values is not None:
-            v_head_dim = read_int(parts[1][0].shape[-1], "the head size of values", 1, MAX_INDEX)
+            v_width = parts["values"][0].shape[-1]
+            v_head_dim = per_element * read_int(v_width, "the head size of values", 1, MAX_INDEX)
         spec = CacheSpec(
-            len(parts[0]),
+            len(parts["keys"]),
             size["H"],
-            size["D"],
+            per_element * size["D"],
             size["N"],
-            first.dtype,
+            NVFP4_DTYPE if is_nvfp4 else first.dtype,
             v_head_dim=v_head_dim,
             latent_dim=latent_dim,
             window=window,
+            scales=None if key_scales is None or is_nvfp4 else "token",
         )
         self = cls.__new__(cls)
         self._describe(spec, size["P"], first.device, layout, null_block)
-        if len(parts[-1]) != spec.num_layers:
-            raise ValueError(f"values has {len(parts[-1])} layers, but keys has {spec.num_layers}")
-        arrays = [array for layer in zip(*parts, strict=True) for array in layer]
+        for role, layers in parts.items():
+            if len(layers) != spec.num_layers:
+                raise ValueError(f"{role} has {len(layers)} layers, but keys has {spec.num_layers}")
+        arrays = [parts[plane.role][plane.layer] for plane in format_of(spec).planes]
         self._check_arrays(arrays)
         self._adopt(arrays, self._read_scales(k_scale, v_scale, stream))
         return self
@@ -114,13 +134,27 @@ class PagedCache(CacheOps, BlockCache):
 
     @property
     def keys(self) -> tuple[ndarray, ...]:
-        """Each layer's K, in the cache's layout. For MLA, the whole row."""
+        """Each layer's K, in the cache's layout. For MLA, the whole row. NVFP4's is uint8."""
         return self._keys
 
     @property
     def values(self) -> tuple[ndarray, ...]:
         """Each layer's V. For MLA, a view of the latent within `keys`. Empty with no V."""
         return self._values
+
+    @property
+    def key_scales(self) -> tuple[ndarray, ...]:
+        """The scales that each layer's pages keep for K, or none.
+
+        Token scales are float32, shaped as `keys` without its last axis. NVFP4's are
+        float8_e4m3fn, with a last axis of head_dim / 16.
+        """
+        return self._key_scales
+
+    @property
+    def value_scales(self) -> tuple[ndarray, ...]:
+        """Likewise for V."""
+        return self._value_scales
 
     def _describe(
         self, spec: CacheSpec, num_blocks: int, device: Device, layout: str, null_block: int | None
@@ -138,7 +172,10 @@ class PagedCache(CacheOps, BlockCache):
             if array.device is not self._device:
                 raise ValueError(f"{name} is on {array.device}, but keys[0] on {self._device}")
             if array.dtype != plane.dtype:
-                raise TypeError(f"{name} is {array.dtype}, but keys[0] is {self._spec.dtype}")
+                raise TypeError(
+                    f"{name} is {array.dtype}, but must be {plane.dtype}, since keys[0] is "
+                    f"{arrays[0].dtype}"
+                )
             if array.shape != shape:
                 raise ValueError(f"{name} has shape {array.shape}, but must have {shape}")
 
@@ -158,7 +195,10 @@ class PagedCache(CacheOps, BlockCache):
         """A float32 array on the device that broadcasts to [layers, heads]."""
         spec = self._spec
         if not format_of(spec).has_static_scales and not is_one(scale):
-            raise ValueError(f"{name} is given, but only fp8 has scales, and this is {spec.dtype}")
+            raise ValueError(
+                f"{name} is given, but only fp8 and NVFP4 have static scales, and this is "
+                f"{format_of(spec).encoding}"
+            )
         found = device_of(scale, name)
         is_fixed = found is not self._device and (found is None or found.ordinal is None)
         if is_fixed:
@@ -188,8 +228,9 @@ class PagedCache(CacheOps, BlockCache):
         block_format = format_of(self._spec)
         planes = block_format.planes
         views = [in_plain_order(self._layout, *pair) for pair in zip(planes, arrays, strict=True)]
-        self._keys, self._values = (tuple(block_format.select(role, arrays)) for role in _ROLES)
-        k, v = (block_format.select(role, views) for role in _ROLES)
+        by_role = (tuple(block_format.select(role, arrays)) for role in _ROLES)
+        self._keys, self._values, self._key_scales, self._value_scales = by_role
+        k, v = block_format.select("keys", views), block_format.select("values", views)
         if split := self._spec.latent_dim:
             k, v = [row[..., :split] for row in k], [row[..., split:] for row in k]
             self._values = tuple(row[..., :split] for row in self._keys)
@@ -198,6 +239,11 @@ class PagedCache(CacheOps, BlockCache):
 
 def is_one(scale: Any) -> bool:
     return isinstance(scale, int | float | np.number) and bool(scale == 1)
+
+
+def _unless_empty(scales: Sequence[Any] | None) -> Sequence[Any] | None:
+    """A cache without scales has () as its `key_scales`, and that may be passed on."""
+    return None if isinstance(scales, tuple) and not scales else scales
 
 
 def _import_layers(arrays: Any, name: str, axes: str, stream: StreamLike) -> list[ndarray]:
@@ -211,7 +257,7 @@ def _import_layers(arrays: Any, name: str, axes: str, stream: StreamLike) -> lis
                 f"{type(array)} would be copied, and the writes lost"
             )
         layers.append(asarray(array, stream=stream))
-        if layers[i].ndim != len(axes):
+        if layers[i].ndim != len(axes) and name in ("keys", "values"):
             raise ValueError(
                 f"{name}[{i}] has shape {layers[i].shape}, but a layer is [{', '.join(axes)}]"
             )

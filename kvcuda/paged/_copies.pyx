@@ -11,7 +11,6 @@ from ..core._args cimport (
     SHARED_SLOT_VECTORS,
     BlockPair,
     Faults,
-    IdArray,
     Plane,
     make_divisor,
 )
@@ -19,7 +18,7 @@ from ..core._backend cimport new_launch
 from ..core._dtypes cimport DType, as_dtype
 from ..core._integers cimport read_ints
 from ..core._view cimport DEVICE
-from ._ids cimport Ids, read_ids, refuse_repeats
+from ._ids cimport Ids, id_array, read_ids, refuse_repeats
 
 cdef DType BYTE = as_dtype("uint8")
 
@@ -144,10 +143,6 @@ cdef int64_t task_columns(int64_t pairs) noexcept:
     while pairs * columns > SHARED_SLOT_VECTORS:
         columns //= 2
     return columns
-
-
-cdef inline IdArray id_array(View ids) noexcept:
-    return IdArray(ids.data, ids.stride[0], ids.element.itemsize)
 
 
 cdef int check_pairs(

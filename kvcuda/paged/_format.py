@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 
 FP8_DTYPES = "float8_e4m3fn", "float8_e5m2"
+NVFP4_DTYPE = "float4_e2m1fn"
+NVFP4_GROUP = 16  # The values that share a scale.
 HEAD_AXIS = 1  # Of a paged plane, whose shape is [tokens, heads] or [tokens, heads, width].
 
 

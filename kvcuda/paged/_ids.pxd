@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
+from ..core._args cimport IdArray
 from ..core._memory cimport Pool
 from ..core._stream cimport Stream
 from ..core._view cimport View
@@ -16,6 +17,10 @@ cdef class Ids:
     cdef View device
 
     cdef View on_device(self, Stream stream)
+
+
+cdef inline IdArray id_array(View ids) noexcept:
+    return IdArray(ids.data, ids.stride[0], ids.element.itemsize)
 
 
 cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit)

@@ -1,4 +1,4 @@
-"""Slots and block ids. Those on the host are checked here, those on the device by the kernel."""
+"""Slots, positions and block ids. The host checks those that it can see, and kernels the rest."""
 
 cimport cython
 from libc.stdint cimport uint64_t

@@ -10,6 +10,7 @@ from ._planes import Planes
 _Out = TypeVar("_Out")
 
 SCALE_RANGE: tuple[float, float]
+WIDEST_HEAD: int
 
 class CacheOps:
     _planes: Planes
@@ -29,6 +30,22 @@ class CacheOps:
         v: object,
         slots: object,
         *,
+        stream: StreamLike = None,
+    ) -> None: ...
+    def rotate_and_store(
+        self,
+        layer: SupportsIndex,
+        q: object,
+        k: object,
+        v: object,
+        slots: object,
+        positions: object,
+        cos_sin: object,
+        *,
+        q_weight: object = None,
+        k_weight: object = None,
+        eps: float = 1e-6,
+        interleaved: bool = False,
         stream: StreamLike = None,
     ) -> None: ...
     @overload

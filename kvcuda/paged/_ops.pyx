@@ -9,9 +9,11 @@ from ..core._args cimport (
     CONVERT_WIDTH,
     E4M3,
     E5M2,
+    MAX_HEAD_DIM,
     MAX_INDEX,
     MAX_SCALE,
     MIN_SCALE,
+    NVFP4,
     RAW,
     Faults,
     RowArgs,
@@ -30,12 +32,15 @@ from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
 from ._copies cimport Copies
+from ._heads cimport Heads
 from ._ids cimport Ids, check_ids, read_ids, refuse_repeats
-from ._planes cimport Planes, alignment_bits, require_compact_heads, stride_of
+from ._planes cimport Planes, alignment_bits, refuse_overlap, require_compact_heads, stride_of
+from ._rotation cimport Rotation, read_rotation
 
 from ..core._ndarray import zeros
 
 SCALE_RANGE = MIN_SCALE, MAX_SCALE
+WIDEST_HEAD = MAX_HEAD_DIM
 
 cdef tuple FORMAT_NAMES = ("raw", "float32", "float16", "bfloat16", "e4m3", "e5m2")
 cdef object FLOAT32 = np.dtype(np.float32)
@@ -54,6 +59,7 @@ cdef enum:
 cdef class Layer:
     """What a launch needs of one layer, worked out once."""
 
+    cdef int index
     cdef RowPart k, v
     cdef int64_t alignment_bits  # Every address, stride and length in bytes, ORed together.
     cdef tuple arrays, arrays_and_faults
@@ -75,14 +81,6 @@ cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
     return alignment_bits(rows)
 
 
-cdef int refuse_overlap(View keys, View values) except -1:
-    """Only what is quick to tell: arrays with gaps may well interleave."""
-    if keys.data == values.data or keys.is_compact() and values.is_compact():
-        if keys.low < values.high and values.low < keys.high:
-            raise ValueError("out[0] and out[1] share memory")
-    return 0
-
-
 cdef class CacheOps:
     """The base of PagedCache."""
 
@@ -90,11 +88,13 @@ cdef class CacheOps:
     cdef DType element
     cdef int64_t heads, k_width, v_width, block_size, block_count
     cdef bint has_one_row  # A token has no K and V apart: it is MLA, or has no V.
+    cdef bint is_mla, is_scaled
     cdef object list_dtype  # What rows that are given as lists become.
     cdef list layers
     cdef View faults, k_scales, v_scales
     cdef readonly Planes _planes
     cdef Copies copies
+    cdef Heads by_head
     cdef RowArgs row_args
     cdef uintptr_t any_kernel[2]  # By operation.
     cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
@@ -110,8 +110,8 @@ cdef class CacheOps:
         v_scales.require_reachable("v_scale")
 
         self.pool, self.element = first.pool, first.element
-        self.has_one_row = len(planes.views) == len(k)
-        self.list_dtype = self.element.numpy if self.element.format == RAW else FLOAT32
+        self.is_mla = len(planes.views) == len(v)
+        self.has_one_row = self.is_mla or not v
         self.block_count, self.block_size, self.heads, self.k_width = first.get_shape()
         self.v_width = (<View>v[0]).extent[3] if v else 0
         v = v or k
@@ -120,6 +120,7 @@ cdef class CacheOps:
         self.layers = []
         for i in range(len(k)):
             layer = Layer()
+            layer.index = i
             layer.alignment_bits = describe_cache(&layer.k, k[i], k_scales, i)
             layer.alignment_bits |= describe_cache(&layer.v, v[i], v_scales, i)
             layer.arrays, layer.arrays_and_faults = (k[i], v[i]), (k[i], v[i], self.faults)
@@ -130,6 +131,11 @@ cdef class CacheOps:
         self.row_args.num_slots = self.block_count * self.block_size
         self.row_args.block_size = make_divisor(self.block_size)
         self._planes, self.copies = planes, Copies(planes, self.faults, self.row_args.null_block)
+        self.by_head = Heads(planes, k_scales, v_scales, self.faults, self.row_args.null_block)
+        self.is_scaled = self.by_head.is_scaled
+        self.list_dtype = self.element.numpy if self.by_head.page_format == RAW else FLOAT32
+        if self.by_head.page_format == NVFP4:  # A byte has two elements.
+            self.k_width, self.v_width = 2 * self.k_width, 2 * self.v_width
         self.find_kernels()
 
     cdef int find_kernels(self) except -1:
@@ -151,18 +157,73 @@ cdef class CacheOps:
         """
         cdef Layer target = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        if not self.is_ours(slots):
-            ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
-            refuse_repeats(ids.host, "slots", self.row_args.null_block, self.block_size)
-            slots = ids.on_device(queue)
-        if not self.is_ours(k):
-            k = as_input(k, self.pool, queue, "k", self.list_dtype)
-        if not self.takes_v(v, "v"):
-            v = k
-        elif not self.is_ours(v):
-            v = as_input(v, self.pool, queue, "v", self.list_dtype)
-        check_ids(<View>slots, "slots")
-        self.launch_rows(STORE, target, <View>k, "k", <View>v, "v", <View>slots, queue)
+        cdef View places = self.read_slots(slots, queue)
+        cdef View keys = self.read_rows(k, "k", self.list_dtype, queue), values = keys
+        if self.takes_v(v, "v"):
+            values = self.read_rows(v, "v", self.list_dtype, queue)
+        self.launch_rows(STORE, target, keys, "k", values, "v", places, queue)
+
+    def rotate_and_store(
+        self, layer, q, k, v, slots, positions, cos_sin, *,
+        q_weight=None, k_weight=None, eps=1e-6, interleaved=False, stream=None,
+    ):
+        """Queue one kernel that normalises and rotates `q` and `k`, and stores K and `v`.
+
+        `q`, [tokens, query heads, head_dim], is rewritten in place. `k` and `v` are left alone.
+        `cos_sin` is float32 [positions, R], cosines then sines, for the first R elements of a
+        head. Element i pairs with i + R/2, or if `interleaved` with its neighbour. A weight,
+        [head_dim], first applies an RMS norm to each head. A row that is padding, or has a bad slot
+        or position, keeps its `q`.
+        """
+        cdef Layer target = self.layer(layer)
+        self.require_rotatable()
+        cdef Stream queue = self.pool.timeline.resolve(stream)
+        cdef View places = self.read_slots(slots, queue)
+        cdef View queries = as_output(q, self.pool, queue, "q")
+        cdef View keys = self.read_rows(k, "k", queries.element.numpy, queue), values = keys
+        if self.takes_v(v, "v"):
+            values = self.read_rows(v, "v", queries.element.numpy, queue)
+        cdef int64_t tokens = places.extent[0]
+        cdef Rotation rotation = read_rotation(
+            queries, positions, cos_sin, q_weight, k_weight, eps, interleaved, tokens, self.k_width,
+            queue,
+        )
+        if keys.element is not queries.element:
+            raise TypeError(f"k is {keys.element}, but q is {queries.element}")
+        self.check_pair(keys, "k", values, "v", tokens)
+        refuse_overlap(queries, "q", keys, "k")
+        refuse_overlap(queries, "q", values, "v")
+        if tokens:
+            self.by_head.rotate_and_store(target.index, rotation, keys, values, places, queue)
+
+    @cython.final
+    cdef int require_rotatable(self) except -1:
+        if self.is_mla:
+            raise ValueError("rotate_and_store takes no MLA cache: rotate first, and call store")
+        if self.by_head.page_format == RAW:
+            raise TypeError(f"rotate_and_store takes no {self.element} cache: its rows are opaque")
+        if self.k_width % 2 or max(self.k_width, self.v_width) > MAX_HEAD_DIM:
+            raise ValueError(
+                f"rotate_and_store takes an even head_dim, and heads of up to {MAX_HEAD_DIM}, but "
+                f"this cache's K has {self.k_width} and its V {self.v_width}"
+            )
+        return 0
+
+    @cython.final
+    cdef inline View read_slots(self, slots, Stream queue):
+        """The slots that a store writes."""
+        if self.is_ours(slots):
+            check_ids(<View>slots, "slots")
+            return <View>slots
+        ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
+        refuse_repeats(ids.host, "slots", self.row_args.null_block, self.block_size)
+        return ids.on_device(queue)
+
+    @cython.final
+    cdef inline View read_rows(self, rows, str name, list_dtype, Stream queue):
+        if self.is_ours(rows):
+            return <View>rows
+        return as_input(rows, self.pool, queue, name, list_dtype)
 
     @cython.final
     cdef inline bint is_ours(self, array) noexcept:
@@ -181,13 +242,16 @@ cdef class CacheOps:
         """Queue a read of `slots`, and return K and V as `store` takes them.
 
         Slot -1 reads as zeros. `out` is a pair of arrays to fill. `dtype` is the cache's unless
-        given, or told by `out`; converting from fp8 multiplies by the scale. With no V, the
-        second of each pair is None.
+        given, or told by `out`; converting from fp8 multiplies by the scale. Pages with scales of
+        their own are always converted, by default to float32. With no V, the second of each pair
+        is None.
         """
         cdef Layer source = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
         cdef Ids ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
-        cdef DType element = self.element if dtype is None else as_dtype(dtype)
+        cdef DType element = self.element
+        if dtype is not None or self.is_scaled:
+            element = as_dtype(FLOAT32 if dtype is None else dtype)
         cdef View keys, values
         if out is None:
             self.row_format(element, "dtype")
@@ -201,7 +265,7 @@ cdef class CacheOps:
             keys = values = as_output(out[0], self.pool, queue, "out[0]")
             if self.takes_v(out[1], "out[1]"):
                 values = as_output(out[1], self.pool, queue, "out[1]")
-                refuse_overlap(keys, values)
+                refuse_overlap(keys, "out[0]", values, "out[1]")
             if dtype is not None and keys.element is not element:
                 raise TypeError(f"out[0] is {keys.element}, but dtype is {element}")
         self.launch_rows(
@@ -223,6 +287,13 @@ cdef class CacheOps:
 
     @cython.final
     cdef inline int row_format(self, DType element, str name) except -1:
+        if self.is_scaled:
+            if element.format in (RAW, E4M3, E5M2):
+                raise TypeError(
+                    f"{name} is {element}, but must be float32, float16 or bfloat16 for a cache "
+                    f"of {self._planes.format.encoding}"
+                )
+            return element.format
         if element is self.element:
             return RAW
         if self.element.format == RAW:
@@ -250,19 +321,31 @@ cdef class CacheOps:
         return 0
 
     @cython.final
-    cdef int launch_rows(
-        self, int operation, Layer layer, View k, str k_name, View v, str v_name, View slots,
-        Stream stream,
+    cdef inline int check_pair(
+        self, View k, str k_name, View v, str v_name, int64_t tokens
     ) except -1:
-        cdef int64_t tokens = slots.extent[0]
+        """Return the rows' format, which is RAW if they need no converting."""
         self.check_rows(k, k_name, self.k_width, tokens)
         if self.v_width:
             self.check_rows(v, v_name, self.v_width, tokens)
         cdef int format = self.row_format(k.element, k_name)
         if v.element is not k.element:
             raise TypeError(f"{v_name} is {v.element}, but {k_name} is {k.element}")
+        return format
+
+    @cython.final
+    cdef int launch_rows(
+        self, int operation, Layer layer, View k, str k_name, View v, str v_name, View slots,
+        Stream stream,
+    ) except -1:
+        cdef int64_t tokens = slots.extent[0]
+        cdef int format = self.check_pair(k, k_name, v, v_name, tokens)
         if not tokens:
             return 0
+        if self.is_scaled:
+            if operation == STORE:
+                return self.by_head.store(layer.index, k, v, slots, stream)
+            return self.by_head.gather(layer.index, k, v, slots, stream)
 
         cdef RowArgs args = self.row_args
         args.k, args.v = layer.k, layer.v
@@ -330,10 +413,11 @@ cdef class CacheOps:
     def check(self):
         """Wait for this cache's queued work, and raise if a kernel skipped bad input since.
 
-        IndexError is for a slot or a block id, and ValueError for a scale. Each is raised once.
+        IndexError is for a slot, a block id or a position, and ValueError for a scale. Each is
+        raised once.
         """
         self.layer(0)
-        slot, block, scale = found = download(self.faults).tolist()
+        slot, block, position, scale = found = download(self.faults).tolist()
         if not any(found):
             return
         first = alias(self.faults)
@@ -345,6 +429,8 @@ cdef class CacheOps:
         if block:
             limit = self.block_count
             raise IndexError(f"block {block} was skipped: the cache has blocks 0 to {limit - 1}")
+        if position:
+            raise IndexError(f"a row was skipped: its position {position} is outside cos_sin")
         value = np.uint32(scale & UINT32_MAX).view(np.float32)
         raise ValueError(
             f"rows were skipped: a scale on the device was {value}, but must be from "

@@ -39,3 +39,4 @@ cdef inline int64_t alignment_bits(View view) noexcept:
 
 
 cdef int require_compact_heads(View view, str name) except -1
+cdef int refuse_overlap(View rows, str name, View other, str other_name) except -1

@@ -33,6 +33,25 @@ cdef int require_compact_heads(View view, str name) except -1:
     return view.require_reachable(name)
 
 
+cdef int64_t first_run_bytes(View rows) noexcept:
+    """How many bytes from its start an array covers without a gap."""
+    cdef int64_t run = rows.element.itemsize if rows.count() else 0
+    cdef int axis
+    for axis in reversed(range(rows.rank)):
+        if rows.extent[axis] > 1 and rows.stride[axis] != run:
+            break
+        run *= rows.extent[axis]
+    return run
+
+
+cdef int refuse_overlap(View rows, str name, View other, str other_name) except -1:
+    """Only what is quick to tell: arrays with gaps may well interleave."""
+    if rows.data < other.data + first_run_bytes(other):
+        if other.data < rows.data + first_run_bytes(rows):
+            raise ValueError(f"{name} and {other_name} share memory")
+    return 0
+
+
 cdef View as_pages(view, bint has_tokens):
     """A plane's array as [P, N, H, D]. A state is one token of one head."""
     if not has_tokens:

@@ -21,8 +21,8 @@ ScalesByGroup = Sequence[Any] | Mapping[int, Any] | None
 class CachePool:
     """At most `nbytes` of zeroed memory, with a cache for each spec. Every cache covers all of it.
 
-    So one group's blocks overlap the others', and a `PrefixCache` decides who has which. An fp8
-    group's scales are given by group: in a list with None for the others, or in a dict.
+    So one group's blocks overlap the others', and a `PrefixCache` decides who has which. Static
+    scales are given by group: in a list with None for the others, or in a dict.
     """
 
     def __init__(
@@ -148,8 +148,8 @@ def _read_scales(specs: tuple[Spec, ...], **given: ScalesByGroup) -> list[dict[s
                 continue
             if not (block_format := format_of(specs[group])).has_static_scales:
                 raise ValueError(
-                    f"{name}[{group}] is given, but only fp8 has scales, and that group is "
-                    f"{block_format.encoding}"
+                    f"{name}[{group}] is given, but only fp8 and NVFP4 have static scales, and "
+                    f"that group is {block_format.encoding}"
                 )
             scales[group][name] = scale
     return scales

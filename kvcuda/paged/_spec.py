@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+import numpy as np
+
 from ..core._dtypes import as_dtype
 from ..core._integers import read_int
-from ._format import FP8_DTYPES, HEAD_AXIS, BlockFormat, PlaneFormat
+from ._format import FP8_DTYPES, HEAD_AXIS, NVFP4_DTYPE, NVFP4_GROUP, BlockFormat, PlaneFormat
+from ._ops import WIDEST_HEAD
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import DTypeLike
 
-CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES, "uint8")
+CACHE_DTYPES = ("float32", "float16", "bfloat16", *FP8_DTYPES, "uint8", "int8", NVFP4_DTYPE)
+TOKEN_SCALE_DTYPES = "int8", "float8_e4m3fn"
 MAX_LAYERS = 4096
 MAX_STATE_ARRAYS = 15  # A kernel's grid has room for 65,535 planes.
 MAX_STATE_DIMS = 7  # An array has 8, and the slots take one.
@@ -31,6 +35,9 @@ class CacheSpec:
     cache, which keeps one row of `head_dim` elements: the latent, then the rotary part. V is then
     that latent. With `window`, a token sees only itself and the `window - 1` tokens before it.
     A "uint8" cache holds opaque rows, which are never converted.
+
+    `scales="token"` keeps a float32 scale with each token and head. "int8" needs it, and
+    "float8_e4m3fn" may have it. "float4_e2m1fn" is NVFP4, which keeps a scale with each 16 values.
     """
 
     num_layers: int
@@ -41,6 +48,7 @@ class CacheSpec:
     v_head_dim: int
     latent_dim: int | None
     window: int | None = None
+    scales: str | None = None
 
     def __init__(
         self,
@@ -53,6 +61,7 @@ class CacheSpec:
         v_head_dim: int | None = None,
         latent_dim: int | None = None,
         window: int | None = None,
+        scales: str | None = None,
     ) -> None:
         head_dim = read_int(head_dim, "head_dim", 1, MAX_INDEX)
         if latent_dim is not None:
@@ -66,31 +75,61 @@ class CacheSpec:
             num_kv_heads=read_int(num_kv_heads, "num_kv_heads", 1, MAX_INDEX),
             head_dim=head_dim,
             block_size=read_int(block_size, "block_size", 1, MAX_INDEX),
-            dtype=as_dtype(dtype).numpy,
+            dtype=_read_cache_dtype(dtype),
             v_head_dim=read_int(v_head_dim, "v_head_dim", 0, MAX_INDEX),
             latent_dim=latent_dim,
             window=None if window is None else read_int(window, "window", 1, MAX_INDEX),
+            scales=scales,
         )
-        if self.dtype.name not in CACHE_DTYPES:
-            raise TypeError(f"dtype is {self.dtype}, but must be one of {', '.join(CACHE_DTYPES)}")
+        self._check_scales()
         _check_size(self._format, "a block")
 
     @property
     def block_bytes(self) -> int:
-        """The size of one block, over all layers."""
+        """The size of one block, over all layers, with its scales."""
         return self._format.block_bytes
+
+    def _check_scales(self) -> None:
+        name = self.dtype.name
+        if self.scales is not None and self.scales != "token":
+            raise ValueError(f'scales is {self.scales!r}, but must be "token" or None')
+        if self.scales and name not in TOKEN_SCALE_DTYPES:
+            raise ValueError(f'scales="token" is for int8 and float8_e4m3fn, but dtype is {name}')
+        if not self.scales and name == "int8":
+            raise TypeError('dtype is int8, which needs scales="token"; opaque rows are uint8')
+        if not self.scales and name != NVFP4_DTYPE:
+            return
+        kind = 'scales="token"' if self.scales else name
+        if self.latent_dim:
+            raise ValueError(f"latent_dim is {self.latent_dim}, but MLA cannot have {kind}")
+        for what, width in ("head_dim", self.head_dim), ("v_head_dim", self.v_head_dim):
+            if width > WIDEST_HEAD:
+                raise ValueError(f"{what} is {width}, but {kind} takes up to {WIDEST_HEAD}")
+            if name == NVFP4_DTYPE and width % NVFP4_GROUP:
+                raise ValueError(f"{what} is {width}, but {kind} needs a multiple of {NVFP4_GROUP}")
 
     @cached_property
     def _format(self) -> BlockFormat:
-        widths = {"keys": self.head_dim, "values": 0 if self.latent_dim else self.v_head_dim}
-        planes = tuple(
-            PlaneFormat(0, role, self.dtype, (self.block_size, self.num_kv_heads, width), HEAD_AXIS)
-            for role, width in widths.items()
-            if width
+        def plane(role: str, dtype: DTypeLike, *width: int) -> PlaneFormat:
+            shape = self.block_size, self.num_kv_heads, *width
+            return PlaneFormat(0, role, np.dtype(dtype), shape, HEAD_AXIS)
+
+        name, values, scales = self.dtype.name, [], []
+        for part, width in ("key", self.head_dim), ("value", self.v_head_dim):
+            if part == "value" and (self.latent_dim or not width):
+                break
+            if name == NVFP4_DTYPE:
+                values.append(plane(f"{part}s", np.uint8, width // 2))
+                scales.append(plane(f"{part}_scales", "float8_e4m3fn", width // NVFP4_GROUP))
+            else:
+                values.append(plane(f"{part}s", self.dtype, width))
+                scales += [plane(f"{part}_scales", np.float32)] if self.scales else []
+        encoding = name + (" scaled by token" if self.scales else "")
+        encoding += f" with a window of {self.window}" if self.window else ""
+        is_static = not self.scales and name in (*FP8_DTYPES, NVFP4_DTYPE)
+        return BlockFormat(
+            self.num_layers, (*values, *scales), encoding, self.block_size, is_static
         )
-        encoding = self.dtype.name + (f" with a window of {self.window}" if self.window else "")
-        is_fp8 = self.dtype.name in FP8_DTYPES
-        return BlockFormat(self.num_layers, planes, encoding, self.block_size, is_fp8)
 
 
 @dataclass(frozen=True, init=False)
@@ -153,6 +192,14 @@ def format_of(spec: Spec) -> BlockFormat:
 def require_spec(spec: object, name: str) -> None:
     if not isinstance(spec, Spec):
         raise TypeError(f"{name} must be a CacheSpec or a StateSpec, not {type(spec)}")
+
+
+def _read_cache_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Not by `as_dtype`: no array has NVFP4's dtype."""
+    with suppress(TypeError):
+        if dtype is not None and (found := np.dtype(dtype)).name in CACHE_DTYPES and found.isnative:
+            return found
+    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(CACHE_DTYPES)}")
 
 
 def _check_size(block_format: BlockFormat, what: str) -> None:

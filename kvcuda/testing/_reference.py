@@ -9,17 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..paged._format import FP8_DTYPES
-from ..paged._layouts import axes_of
-from ..paged._spec import CacheSpec
+from ..paged._layouts import axis_order
+from ..paged._spec import CacheSpec, format_of
+from ._arithmetic import decode, encode, normalise, rotate
 
 Array = NDArray[Any]
 
-_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
-
 
 class ReferenceCache:
-    """What a PagedCache holds after the same calls. `keys` and `values` are writable arrays.
+    """What a PagedCache holds after the same calls. Its arrays are writable.
 
     A conversion keeps NaN as NaN, but which bits it has may differ from the kernels'.
     """
@@ -35,18 +33,22 @@ class ReferenceCache:
         v_scale: ArrayLike = 1.0,
     ) -> None:
         self._spec, self._null_block = spec, null_block
-        pages = spec.num_layers, num_blocks, spec.block_size, spec.num_kv_heads
-        keys = np.zeros((*pages, spec.head_dim), spec.dtype)
-        self._parts: tuple[Array, ...]
-        if spec.latent_dim:
-            values, v_scale = keys[..., : spec.latent_dim], k_scale
-            self._parts = values, keys[..., spec.latent_dim :]
-        else:
-            values = np.zeros((*pages, spec.v_head_dim), spec.dtype)
-            self._parts = (keys, values) if spec.v_head_dim else (keys,)
-        order = ["PNHD".index(axis) for axis in axes_of(layout)]
-        self.keys: list[Array] = [layer.transpose(order) for layer in keys]
-        self.values: list[Array] = [layer.transpose(order) for layer in values if spec.v_head_dim]
+        self._planes: dict[str, Array] = {}  # By role, as [layers, blocks, tokens, heads, ...].
+        laid_out: dict[str, list[Array]] = {}
+        for plane in format_of(spec).layer_planes:
+            array = np.zeros((spec.num_layers, num_blocks, *plane.shape), plane.dtype)
+            self._planes[plane.role] = array
+            laid_out[plane.role] = [layer.transpose(axis_order(layout, plane)) for layer in array]
+        self.keys: list[Array] = laid_out["keys"]
+        self.values: list[Array] = laid_out.get("values", [])
+        self.key_scales: list[Array] = laid_out.get("key_scales", [])
+        self.value_scales: list[Array] = laid_out.get("value_scales", [])
+        # For K and for V: its values, and then any scales.
+        parts = [[a for role, a in self._planes.items() if role[0] == first] for first in "kv"]
+        self._parts = [part for part in parts if part]
+        if split := spec.latent_dim:
+            self.values, v_scale = [layer[..., :split] for layer in self.keys], k_scale
+            self._parts = [[half] for half in np.split(self._planes["keys"], [split], axis=-1)]
         self._scales = [
             np.broadcast_to(np.asarray(scale, np.float32).T, (spec.num_kv_heads, spec.num_layers)).T
             for scale in (k_scale, v_scale)
@@ -55,51 +57,66 @@ class ReferenceCache:
     def store(self, layer: int, k: Array, v: Array | None, slots: Iterable[int]) -> None:
         given = (k,) if v is None else (k, v)
         for part, scales, rows in zip(self._parts, self._scales[: len(given)], given, strict=True):
-            rows = rows.reshape(len(rows), *part.shape[-2:])
-            converted = _convert(rows, part.dtype, scales[layer])
-            for row, slot in zip(converted, slots, strict=False):
-                block, offset = divmod(int(slot), self._spec.block_size)
-                if slot != -1 and block != self._null_block:
-                    part[layer, block, offset] = row
+            rows = rows.reshape(len(rows), self._spec.num_kv_heads, rows.shape[-1])
+            for plane, encoded in zip(part, encode(rows, self._spec, scales[layer]), strict=True):
+                for row, slot in zip(encoded, slots, strict=False):
+                    if self._is_written(slot):
+                        plane[layer][divmod(int(slot), self._spec.block_size)] = row
+
+    def rotate_and_store(
+        self,
+        layer: int,
+        q: Array,
+        k: Array,
+        v: Array | None,
+        slots: ArrayLike,
+        positions: ArrayLike,
+        cos_sin: Array,
+        *,
+        q_weight: Array | None = None,
+        k_weight: Array | None = None,
+        eps: float = 1e-6,
+        interleaved: bool = False,
+    ) -> None:
+        """Rewrites `q`. The kernels round otherwise within a step, so last places may differ."""
+        slots = np.asarray(slots, np.int64)
+        rows = np.flatnonzero([self._is_written(slot) for slot in slots])
+        angles = cos_sin[np.asarray(positions, np.int64)[rows]]
+        k = k.reshape(len(k), self._spec.num_kv_heads, k.shape[-1])
+        q[rows] = rotate(normalise(q[rows], q_weight, eps), angles, interleaved)
+        k = rotate(normalise(k[rows], k_weight, eps), angles, interleaved)
+        self.store(layer, k, None if v is None else v[rows], slots[rows])
 
     def gather(
         self, layer: int, slots: ArrayLike, *, dtype: DTypeLike | None = None
     ) -> tuple[Array, Array | Any]:
         """The second is None if the cache has no V."""
         index = np.asarray(slots, np.int64)
-        wanted = self._spec.dtype if dtype is None else np.dtype(dtype)
+        default = np.float32 if self.key_scales else self._spec.dtype
+        wanted = np.dtype(default if dtype is None else dtype)
         found = []
         for part, scales in zip(self._parts, self._scales, strict=False):
-            rows = part[layer][np.divmod(index, self._spec.block_size)]
-            rows[index == -1] = 0
-            found.append(_convert(rows, wanted, scales[layer]))
+            held = [plane[layer][np.divmod(index, self._spec.block_size)] for plane in part]
+            for rows in held:
+                rows[index == -1] = 0
+            found.append(decode(held, wanted, scales[layer]))
         return found[0], found[1] if self._spec.v_head_dim else None
 
     def copy_blocks(self, src: Iterable[int], dst: Iterable[int]) -> None:
         for source, target in zip(src, dst, strict=True):
             if source != -1 and target not in (-1, self._null_block):
-                for part in self._parts:
-                    part[:, target] = part[:, source]
+                for plane in self._planes.values():
+                    plane[:, target] = plane[:, source]
 
     def copy_slots(self, src: ArrayLike, dst: ArrayLike) -> None:
         pairs, size = np.array([src, dst], np.int64), self._spec.block_size
         wanted = (pairs != -1).all(axis=0) & (pairs[1] // size != self._null_block)
         blocks, offsets = np.divmod(pairs[:, wanted], size)
-        for part in self._parts:
-            part[:, blocks[1], offsets[1]] = part[:, blocks[0], offsets[0]]
+        for plane in self._planes.values():
+            plane[:, blocks[1], offsets[1]] = plane[:, blocks[0], offsets[0]]
 
-
-def _convert(rows: Array, dtype: np.dtype[Any], scales: Array) -> Array:
-    if rows.dtype == dtype:
-        return rows
-    with np.errstate(all="ignore"):
-        wide = rows.astype(np.float32)
-        if rows.dtype.name in FP8_DTYPES:
-            wide = wide * scales[:, None]
-        if dtype.name in FP8_DTYPES:
-            largest = _LARGEST[dtype.name]
-            wide = np.clip(wide / scales[:, None], -largest, largest)
-        return wide.astype(dtype)
+    def _is_written(self, slot: int) -> bool:
+        return bool(slot != -1 and slot // self._spec.block_size != self._null_block)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Home:
         return self._section(*share.within(self.share), piece_tokens)
 
     def digest_scales(self, share: Share) -> str:
-        """fp8 bytes mean the same only under the same scales. Those on the device are unknown."""
+        """Bytes mean the same only under equal static scales. Those on the device are unknown."""
         spec, digest = self.cache.spec, hashlib.sha256()
         if not format_of(spec).has_static_scales:
             return ""

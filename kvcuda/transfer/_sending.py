@@ -60,7 +60,7 @@ class SendingLeg(Leg):
         if want.num_tokens != ours:
             self.job.fail(f"{self.name!r} expects {want.num_tokens} tokens, but {ours} were sent")
         elif len({want.scales, self.home.digest_scales(share)} - {""}) > 1:
-            self.job.fail(f"the fp8 scales differ from those of {self.name!r}")
+            self.job.fail(f"the static scales differ from those of {self.name!r}")
         else:
             try:
                 self._lay_out(share, want.first_token)

@@ -240,7 +240,7 @@ def test_the_sides_must_agree_on_tokens_and_scales(rank):
     for request, (k_scale, blocks, message) in enumerate(
         [
             (scales[:, 2:], [0, 1], ""),
-            (scales[:, :2], [0, 1], "the fp8 scales differ"),
+            (scales[:, :2], [0, 1], "the static scales differ"),
             (scales[:, 2:], [0], "expects 16 tokens, but 32 were sent"),
         ]
     ):
