@@ -8,6 +8,9 @@ Both calls use torch's current stream. `q` and `out` are torch tensors [tokens, 
 `out` is contiguous, and `q` may be a slice of a fused QKV array. The cache may have any layout and
 any page stride. With `window`, a token sees itself and `window - 1` earlier ones.
 
+Both read bfloat16, and fp8 with a scale a token. vLLM also reads int8, and FlashInfer NVFP4 whose
+static scales are 1.
+
 `plan(step)` is a decode step, with a token in `q` for every row, padding included. Its `run` calls
 can be captured in a CUDA graph, once one has run outside it. Before each replay, plan a step of the
 same table with as many rows.
@@ -15,7 +18,7 @@ same table with as many rows.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -26,6 +29,16 @@ import kvcuda as kv
 
 TO_PNHD = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (1, 2, 0, 3)}
 FLASHINFER_CAUSAL, FLASHINFER_NHD = 1, 0  # Its codes for a mask and a layout.
+FLASHINFER_DTYPES = {
+    ("bfloat16", None): torch.bfloat16,
+    ("float8_e4m3fn", "token"): torch.float8_e4m3fn,
+    ("float4_e2m1fn", None): torch.uint8,
+}
+
+
+def in_token_order(layer: kv.ndarray, layout: str) -> Any:
+    """A torch view of a layer's pages or scales, with the axes [blocks, tokens, heads, ...]."""
+    return torch.from_dlpack(layer).permute(TO_PNHD[layout][: layer.ndim])
 
 
 class Attention(ABC):
@@ -33,10 +46,18 @@ class Attention(ABC):
         self.spec, self.num_heads = cache.spec, num_heads
         self.scale = cache.spec.head_dim**-0.5
         self.window_left = -1 if window is None else window - 1
-        self.keys, self.values = (
-            [torch.from_dlpack(layer).permute(TO_PNHD[cache.layout]) for layer in layers]
-            for layers in (cache.keys, cache.values)
+        unscaled: list[Any] = [None] * cache.spec.num_layers
+        self.keys, self.values, self.key_scales, self.value_scales = (
+            [in_token_order(layer, cache.layout) for layer in layers] or unscaled
+            for layers in (cache.keys, cache.values, cache.key_scales, cache.value_scales)
         )
+
+    def choose(self, by_page_type: Mapping[tuple[str, str | None], Any]) -> Any:
+        """The entry for the cache's dtype and `scales`."""
+        page_type = self.spec.dtype.name, self.spec.scales
+        if page_type not in by_page_type:
+            raise TypeError(f"the cache is {page_type}, but must be one of {list(by_page_type)}")
+        return by_page_type[page_type]
 
     @abstractmethod
     def plan(self, step: kv.Step, counts: Sequence[int] | None = None) -> None:
@@ -52,9 +73,15 @@ class VllmTriton(Attention):
 
     def __init__(self, cache: kv.PagedCache, num_heads: int, window: int | None = None) -> None:
         from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+        from vllm.v1.kv_cache_interface import KVQuantMode
 
+        modes = {
+            ("bfloat16", None): KVQuantMode.NONE,
+            ("int8", "token"): KVQuantMode.INT8_PER_TOKEN_HEAD,
+            ("float8_e4m3fn", "token"): KVQuantMode.FP8_PER_TOKEN_HEAD,
+        }
         super().__init__(cache, num_heads, window)
-        self.kernel = unified_attention
+        self.kernel, self.mode = unified_attention, self.choose(modes)
 
     def plan(self, step: kv.Step, counts: Sequence[int] | None = None) -> None:
         self.longest_query = 1 if counts is None else int(max(counts))
@@ -80,12 +107,15 @@ class VllmTriton(Attention):
             q_descale=None,
             k_descale=None,
             v_descale=None,
+            kv_quant_mode=self.mode,
+            k_scale_cache=self.key_scales[layer],
+            v_scale_cache=self.value_scales[layer],
         )
 
 
 @cache
-def compile_flashinfer(head_dim: int, windowed: bool) -> Any:
-    """FlashInfer's FA2 module for bfloat16, with only its paged causal kernel.
+def compile_flashinfer(head_dim: int, windowed: bool, page_dtype: Any) -> Any:
+    """FlashInfer's FA2 module for bfloat16 queries, with only its paged causal kernel.
 
     That takes about a minute, and FlashInfer keeps the result on disk. Call this from a thread to
     compile beside other work.
@@ -95,7 +125,7 @@ def compile_flashinfer(head_dim: int, windowed: bool) -> Any:
     whole = _gen_batch_prefill_primary_module(
         "fa2",
         dtype_q=torch.bfloat16,
-        dtype_kv=torch.bfloat16,
+        dtype_kv=page_dtype,
         dtype_o=torch.bfloat16,
         dtype_idx=torch.int32,
         head_dim_qk=head_dim,
@@ -104,6 +134,7 @@ def compile_flashinfer(head_dim: int, windowed: bool) -> Any:
         use_sliding_window=windowed,
         use_logits_soft_cap=False,
         use_fp16_qk_reduction=False,
+        use_token_head_sf=page_dtype == torch.float8_e4m3fn,
     )
     wanted = f"batch_prefill_paged_kernel_mask_{FLASHINFER_CAUSAL}.cu"
     return dataclasses.replace(
@@ -128,10 +159,9 @@ class FlashInfer(Attention):
     """
 
     def __init__(self, cache: kv.PagedCache, num_heads: int, window: int | None = None) -> None:
-        if cache.spec.dtype != "bfloat16":
-            raise TypeError(f"the cache is {cache.spec.dtype}, but must be bfloat16")
         super().__init__(cache, num_heads, window)
-        self.module = compile_flashinfer(cache.spec.head_dim, window is not None)
+        page_dtype = self.choose(FLASHINFER_DTYPES)
+        self.module = compile_flashinfer(cache.spec.head_dim, window is not None, page_dtype)
         self.partial_sums = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
         self.schedule = torch.zeros(8 << 20, dtype=torch.uint8, device="cuda")
         self.pinned_schedule = torch.zeros(8 << 20, dtype=torch.uint8, pin_memory=True)
@@ -191,7 +221,9 @@ class FlashInfer(Attention):
             FLASHINFER_NHD,
             self.window_left,
             self.dependent_launch,
-            *[None] * 8,  # Custom masks, ALiBi, multi-item scoring, and K and V scales.
+            *[None] * 6,  # Custom masks, ALiBi and multi-item scoring.
+            self.key_scales[layer],
+            self.value_scales[layer],
             0.0,  # logits_soft_cap
             self.scale,
             1.0,  # rope_rcp_scale and rope_rcp_theta, unused: q and k come rotated.

@@ -9,7 +9,7 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import LAYOUTS
+from .helpers import LAYOUTS, SCALED, normal
 
 LENGTHS = [1, 128, 37, 300]
 HEADS, KV_HEADS, HEAD_DIM, MAX_TOKENS = 8, 4, 128, 4096
@@ -195,8 +195,10 @@ def library(gpu, request):
         pytest.importorskip("vllm.v1.attention.ops.triton_unified_attention")
         return attention.VllmTriton
     pytest.importorskip("flashinfer.jit.attention")
-    with ThreadPoolExecutor() as threads:  # About a minute each: with a window, and without.
-        list(threads.map(attention.compile_flashinfer, [HEAD_DIM] * 2, [False, True]))
+    modules = [(HEAD_DIM, False, dtype) for dtype in attention.FLASHINFER_DTYPES.values()]
+    modules.append((HEAD_DIM, True, attention.FLASHINFER_DTYPES["bfloat16", None]))
+    with ThreadPoolExecutor() as threads:  # About a minute each.
+        list(threads.map(lambda module: attention.compile_flashinfer(*module), modules))
     return attention.FlashInfer
 
 
@@ -256,6 +258,35 @@ def test_decode_in_a_graph(library, torch_stream, layout, window):
                 attention.run(0, q, out)
         graph.replay(stream=torch_stream)
         assert_attention(out, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", SCALED)
+def test_quantised_pages(library, torch_stream, kind, layout):
+    """A prefill and a decode step give the attention of what `gather` reads."""
+    import torch
+
+    dev, spec = torch_stream.device, kv.CacheSpec(1, KV_HEADS, HEAD_DIM, 16, **SCALED[kind])
+    cache = kv.PagedCache(spec, 8, device=dev, layout=layout)
+    if (library.__name__, kind) in {("FlashInfer", "int8"), ("VllmTriton", "nvfp4")}:
+        with pytest.raises(TypeError, match="must be one of"):
+            library(cache, HEADS)
+        return
+    attention, table = library(cache, HEADS), kv.BlockTable(1, 8, 16, device=dev)
+    table.append(0, [5, 2, 7, 0, 3])
+    sizes = np.random.default_rng(1).uniform(0.3, 2, (2, 70, KV_HEADS, 1))  # So scales differ.
+    k, v = (normal((2, 70, KV_HEADS, HEAD_DIM), "f") * sizes).astype("bfloat16")
+    q = normal((70, HEADS, HEAD_DIM), seed=2)
+    slots = table.commit([0], [0], [70], stream=torch_stream).slot_mapping
+    cache.store(0, k, v, slots, stream=torch_stream)
+    k, v = (rows.numpy() for rows in cache.gather(0, slots, stream=torch_stream))
+    expected = np.stack([attend(q[at], k[: at + 1], v[: at + 1]) for at in range(70)])
+    for start, counts in (0, [70]), (69, None):
+        queries = torch.from_dlpack(kv.asarray(q[start:], device=dev))
+        out = torch.full_like(queries, torch.nan)
+        attention.plan(table.commit([0], [start], counts or [1], stream=torch_stream), counts)
+        attention.run(0, queries, out)
+        assert_attention(out, expected[start:])
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
