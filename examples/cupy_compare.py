@@ -38,17 +38,35 @@ SMOLLM2_135M = {
     "max_position_embeddings": 8192,
 }
 
+# The baseline's RoPE, in place on a fused QKV array. A thread block for each token and head of Q
+# or K, and a thread for each pair.
+ROTATE = """
+extern "C" __global__ void rotate(float* qkv, int token_stride, const float* cos_sin,
+                                  const long long* positions) {
+  const size_t token = blockIdx.x, half = blockDim.x;
+  const float* angle = cos_sin + positions[token] * 2 * half + threadIdx.x;
+  float* pair = qkv + token * token_stride + blockIdx.y * 2 * half + threadIdx.x;
+  const float low = pair[0], high = pair[half], cosine = angle[0], sine = angle[half];
+  pair[0] = fmaf(low, cosine, -(high * sine));
+  pair[half] = fmaf(high, cosine, low * sine);
+}
+"""
+
 
 class IndexedCache:
-    """The baseline's `kv.PagedCache`. It stores by CuPy indexing."""
+    """The baseline's `kv.PagedCache`. It rotates in one kernel, and stores by CuPy indexing."""
 
     def __init__(self, spec: kv.CacheSpec, num_blocks: int) -> None:
         # One block more, because padding's slot of -1 means the last.
         shape = (num_blocks + 1) * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim
         self.keys = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
         self.values = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
+        self.rotate = cupy.RawKernel(ROTATE, "rotate")
 
-    def store(self, layer: int, k: GpuArray, v: GpuArray, slots: GpuArray, stream: Any) -> None:
+    def rotate_and_store(self, layer: int, *arrays: GpuArray, stream: Any) -> None:
+        q, k, v, slots, positions, cos_sin = arrays
+        grid, stride = (len(q), q.shape[1] + k.shape[1]), np.int32(q.strides[0] // q.itemsize)
+        self.rotate(grid, (q.shape[2] // 2,), (q, stride, cos_sin, positions))
         self.keys[layer][slots] = k
         self.values[layer][slots] = v
 

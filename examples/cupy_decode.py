@@ -40,10 +40,11 @@ class GraphRunner:
             step = batch.commit([], [], [], **self.padding(size))
             tables = step.block_table, step.positions, step.query_starts
 
-            def store(layer: int, k: GpuArray, v: GpuArray) -> None:
-                cache.store(layer, k, v, step.slot_mapping, stream=self.stream)
+            def rotate_and_store(layer: int, q: GpuArray, k: GpuArray, v: GpuArray) -> None:
+                where = step.slot_mapping, step.positions, model.cos_sin
+                cache.rotate_and_store(layer, q, k, v, *where, stream=self.stream)
 
-            pages = Pages(store, keys, values, *map(cupy.from_dlpack, tables))
+            pages = Pages(rotate_and_store, keys, values, *map(cupy.from_dlpack, tables))
             buffers = Buffers(model, size, min(size, self.max_rows * (1 + draft)))
             model.forward(buffers, pages)  # All padding. It loads the kernels.
             self.stream.synchronize()

@@ -61,17 +61,6 @@ extern "C" __global__ void project(const float4* x, const float4* weight, float*
   }
 }
 
-// A thread block for each token and head of Q or K, and a thread for each pair to turn.
-extern "C" __global__ void rotate(float* qkv, const float2* turns, const long long* positions) {
-  const size_t token = blockIdx.x;
-  const int position = positions[token];
-  const float2 turn = turns[position * (HEAD_DIM / 2) + threadIdx.x];  // The cosine and the sine.
-  float* pair = qkv + (token * QKV_HEADS + blockIdx.y) * HEAD_DIM + threadIdx.x;
-  const float low = pair[0], high = pair[HEAD_DIM / 2];
-  pair[0] = low * turn.x - high * turn.y;
-  pair[HEAD_DIM / 2] = high * turn.x + low * turn.y;
-}
-
 // Causal attention over an NHD cache. A warp for each token and head, whose lanes share out the
 // context. Each keeps a running softmax, and they are merged at the end.
 extern "C" __global__ void attend(const float4* qkv, const float4* keys, const float4* values,

@@ -12,7 +12,7 @@ from engine import BLOCK_SIZE
 from llama import Llama
 
 WARP, TILE, PICKERS = 32, 8, 1024  # As the kernels use them.
-KERNELS = "take", "rms_norm", "project", "rotate", "attend", "activate", "pick"
+KERNELS = "take", "rms_norm", "project", "attend", "activate", "pick"
 
 GpuArray = Any
 
@@ -20,7 +20,7 @@ GpuArray = Any
 class Pages(NamedTuple):
     """A float32 NHD cache, and the arrays of the current step. No array ever moves."""
 
-    store: Callable[[int, GpuArray, GpuArray], None]  # (layer, k, v)
+    rotate_and_store: Callable[[int, GpuArray, GpuArray, GpuArray], None]  # (layer, q, k, v)
     keys: list[GpuArray]
     values: list[GpuArray]
     block_table: GpuArray
@@ -63,7 +63,7 @@ class GpuLlama:
             for at in (f"layers.{layer}." for layer in range(model.num_layers))
         ]
         angles = np.arange(model.max_tokens)[:, None] * model._frequencies
-        self.turns = cupy.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=-1), "float32")
+        self.cos_sin = cupy.asarray(np.hstack([np.cos(angles), np.sin(angles)]), "float32")
 
         _, qkv, out, _, _, down = self.layers[0]
         (hidden, mixed), inner = out.shape, down.shape[1]
@@ -91,7 +91,7 @@ class GpuLlama:
         x, normed, tokens, samples = buffers.x, buffers.normed, len(buffers.x), len(buffers.last)
         heads, kv_heads, head_dim = self.heads, self.host.num_kv_heads, self.host.head_dim
         by_head = buffers.qkv.reshape(tokens, -1, head_dim)
-        k, v = by_head[:, heads:-kv_heads], by_head[:, -kv_heads:]
+        q, k, v = by_head[:, :heads], by_head[:, heads:-kv_heads], by_head[:, -kv_heads:]
         tables = pages.block_table, pages.positions, pages.query_starts
         run, epsilon = self._run, np.float32(self.host._epsilon)
 
@@ -99,9 +99,7 @@ class GpuLlama:
         for layer, (first_norm, qkv, out, second_norm, gate_up, down) in enumerate(self.layers):
             run("rms_norm", (tokens,), WARP, x, first_norm, normed, epsilon)
             self._project(normed, qkv, buffers.qkv)
-            turned = tokens, heads + kv_heads
-            run("rotate", turned, head_dim // 2, buffers.qkv, self.turns, pages.positions)
-            pages.store(layer, k, v)
+            pages.rotate_and_store(layer, q, k, v)
             read = buffers.qkv, pages.keys[layer], pages.values[layer], *tables
             run("attend", (tokens, heads), WARP, *read, buffers.mixed, *pages.block_table.shape)
             self._project(buffers.mixed, out, x, add=True)

@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f"This example needs {missing.name}. In the checkout: pip install '.[examples]'")
 
-DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "float4_e2m1fn"]
 MAX_ROWS = 256
 LEAST_VALUES = {"max_new_tokens": 0, "chunk": 1, "draft": 0, "ranks": 1, "pool_mib": 1}
 
@@ -50,7 +50,10 @@ def make_caches(
     Caches that cannot hold them all get a host tier, from which preempted requests resume.
     """
     shape = model.num_kv_heads // num_ranks, model.head_dim, BLOCK_SIZE, args.dtype
-    specs = [kv.CacheSpec(model.windows.count(w), *shape, window=w) for w in model.groups]
+    scales = "token" if args.dtype == "int8" else None
+    specs = [
+        kv.CacheSpec(model.windows.count(w), *shape, window=w, scales=scales) for w in model.groups
+    ]
     block_bytes = len(specs) * max(spec.block_bytes for spec in specs)  # Fits one of each group.
     num_blocks = min(total, args.gpu_blocks or total)
     if model.groups == [None] and not args.pool_mib:

@@ -373,15 +373,25 @@ def test_no_new_tokens(host, tiny):
     assert tokens_of(host, ["paged"], "--model", tiny, "--max-new-tokens=0") == [[]]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
 def test_narrow_caches_agree_across_devices(gpu, host, tiny, dtype):
     flags = ["paged", "cache"], "--model", tiny, "--dtype", dtype
     assert tokens_of(gpu, *flags) == tokens_of(host, *flags)
 
 
+@pytest.mark.long
+@needs_hub
+@pytest.mark.parametrize(("dtype", "same"), [("int8", 8), ("float4_e2m1fn", 1)])
+def test_quantised_pages_keep_the_first_tokens(dev, dtype, same):
+    prompt = "The capital of France is"
+    (tokens,) = tokens_of(dev, [prompt], "--dtype", dtype, "--max-new-tokens", same)
+    assert tokens == list(map(int, GREEDY[prompt].split()[:same]))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--prompt=b", "--dtype=float4_e2m1fn"], "head_dim is 8, but float4_e2m1fn needs a"),
         (["--prompt="], "a prompt is empty"),
         (["--prompt=\udcff"], "not valid UTF-8"),
         (["--prompt=b", "--max-new-tokens=400"], "passes the model's 400"),
