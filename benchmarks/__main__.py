@@ -19,7 +19,7 @@ import kvcuda as kv
 from . import RESULTS
 from .parts import Measured, Part, Unavailable
 
-WHOLE_GROUPS = ["store", "table", "offload", "slots", "prefix", "transfer", "packed"]
+WHOLE_GROUPS = ["store", "fused", "table", "offload", "slots", "prefix", "transfer", "packed"]
 GROUPS_IN_PARTS = ["batch", "serve", "groups"]
 GROUPS = WHOLE_GROUPS + GROUPS_IN_PARTS
 

@@ -84,12 +84,24 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
 
 
-def encode(model: Llama | GPT2, text: str, count: int) -> Array:
+def encode(model: Llama | GPT2, text: str, count: int, pieces: int = 1) -> Array:
+    """The text's first tokens, as [pieces, count]."""
     tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
-    for what, most in ("the text has", len(tokens)), ("the model takes", model.max_tokens):
+    source = "the text has" if pieces == 1 else f"each of the text's {pieces} pieces has"
+    for what, most in (source, len(tokens) // pieces), ("the model takes", model.max_tokens):
         if count > most:
             raise ValueError(f"--tokens is {count}, but {what} only {most}")
-    return np.array(tokens[:count])
+    return np.reshape(tokens[: pieces * count], (pieces, count))
+
+
+def predict(model: Llama | GPT2, tokens: Array, attention: Attention) -> tuple[Array, Array]:
+    """For each scored token, its loss in nats, and the token that the model would choose."""
+    positions = np.arange(len(tokens))
+    scored = positions[:-1][-SCORED_TOKENS:]
+    logits = model.forward(tokens, positions, scored, attention)
+    logits -= logits.max(axis=-1, keepdims=True)
+    losses = np.log(np.exp(logits).sum(axis=-1)) - logits[range(len(scored)), tokens[scored + 1]]
+    return losses, logits.argmax(axis=-1)
 
 
 def run_model(model: Llama | GPT2, tokens: Array) -> tuple[Bits, float]:
@@ -102,11 +114,7 @@ def run_model(model: Llama | GPT2, tokens: Array) -> tuple[Bits, float]:
         cache[layer] = k, v
         return attend(q, *cache[layer].astype(np.float32))
 
-    positions = np.arange(len(tokens))
-    scored = positions[:-1][-SCORED_TOKENS:]
-    logits = model.forward(tokens, positions, scored, attention)
-    logits -= logits.max(axis=-1, keepdims=True)
-    losses = np.log(np.exp(logits).sum(axis=-1)) - logits[range(len(scored)), tokens[scored + 1]]
+    losses, _ = predict(model, tokens, attention)
     return cache.view(np.uint16), float(losses.mean())
 
 
@@ -149,7 +157,7 @@ def main() -> None:
     try:
         text = read_text(args.text)
         folder, model = load_model(args.model)
-        bits, loss = run_model(model, encode(model, text, args.tokens))
+        bits, loss = run_model(model, encode(model, text, args.tokens)[0])
         if args.out:
             with args.out.open("wb") as file:  # Given a name, NumPy would add .npy to it.
                 np.save(file, bits)

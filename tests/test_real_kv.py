@@ -86,3 +86,15 @@ def test_only_the_start_of_a_text_is_read_and_it_must_be_utf8(tmp_path, monkeypa
     path.write_text("café", "utf-16")
     with pytest.raises(ValueError, match="text must be saved as UTF-8"):
         real_kv.read_text(path)
+
+
+@pytest.mark.long
+@needs_hub
+def test_narrower_pages_lose_more(tmp_path):
+    (text := tmp_path / "text").write_text((ROOT / "LICENSE").read_text())
+    result = run_python("-m", "benchmarks.page_loss", text, "--tokens=96", "--pieces=1", path=ROOT)
+    assert result.returncode == 0, result.stderr
+    rows = {line[:22].strip(): line[22:].split() for line in result.stdout.splitlines()[1:]}
+    spreads = [float(rows[page][4]) for page in ("float32", "int8 by token", "float4_e2m1fn")]
+    assert spreads[0] == 0 < spreads[1] < spreads[2] / 3
+    assert rows["float4_e2m1fn"][0] == str(30 * 2 * 3 * 36)
