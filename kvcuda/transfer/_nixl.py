@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import ctypes
 import importlib.machinery
 import importlib.util
 import logging
+import os
 import sys
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -21,18 +24,28 @@ from ..core._device import Device
 from ..core._ndarray import empty, ndarray
 
 PACKAGES = "nixl_cu13", "nixl_cu12"
-# UCX's own variables, such as UCX_NET_DEVICES, override these.
-TCP_SETTINGS = "TCP_TX_SEG_SIZE=256k,TCP_RX_SEG_SIZE=256k"
-LOOPBACK_SETTINGS = f"{TCP_SETTINGS},NET_DEVICES=lo"
+# The user's own variables override these. UCX would otherwise take SIGHUP and the signals of a
+# crash from the application.
+UCX_DEFAULTS = {
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    "UCX_DEBUG_SIGNO": "0",
+    "UCX_ERROR_SIGNALS": "",
+}
 
 Memory = Literal["device", "pinned"]
 
 log = logging.getLogger("kvcuda.transfer")
 
+_environment_lock = threading.Lock()
+
 
 @cache
 def bindings() -> Any:
     """NIXL's extension module alone. Its package would reconfigure the process's logging."""
+    # NIXL's copy of libibverbs would load the system's providers, and crash with them at exit.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libibverbs.so.1")
     for package in filter(None, map(importlib.util.find_spec, PACKAGES)):
         name = f"{package.name}._bindings"
         spec = importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
@@ -52,6 +65,20 @@ def _trying_to(doing: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise RuntimeError(f"NIXL could not {doing}: {error}") from None
+
+
+@contextlib.contextmanager
+def _ucx_environment(forced: Mapping[str, str]) -> Iterator[None]:
+    """UCX reads its variables as it starts, and they outrank any setting that NIXL passes on."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in (*UCX_DEFAULTS, *forced) if name in os.environ}
+        os.environ.update({**UCX_DEFAULTS, **before, **forced})
+        try:
+            yield
+        finally:
+            for name in {*UCX_DEFAULTS, *forced} - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def _adopt_thread(ordinal: int) -> None:
@@ -89,7 +116,7 @@ class NixlWire:
         self._writes: set[_Write] = set()
         if device.ordinal is not None:
             _adopt_thread(device.ordinal)
-        settings = LOOPBACK_SETTINGS if loopback else TCP_SETTINGS
+        settings = {"UCX_NET_DEVICES": "lo"} if loopback else {}
         *preferred, last = _memories_to_try(device, memory)
         for kind in preferred:
             try:
@@ -99,13 +126,13 @@ class NixlWire:
                 log.info("staging in %s memory, since %s", last, error)
         self._start(settings, device, nbytes, last)
 
-    def _start(self, settings: str, device: Device, nbytes: int, memory: Memory) -> None:
+    def _start(self, settings: dict[str, str], device: Device, nbytes: int, memory: Memory) -> None:
         """With a new agent: after a failed registration, peers cannot load an agent's metadata."""
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
-        with _trying_to("start UCX, and has said why on stderr"):
+        with _trying_to("start UCX, and has said why on stderr"), _ucx_environment(settings):
             self._agent = self._nixl.nixlAgent(f"kvcuda-{uuid.uuid4().hex}", config)
-            self._agent.createBackend("UCX", {"engine_config": settings})
+            self._agent.createBackend("UCX", {})
         self.staging = empty(nbytes, "uint8", device=device, memory=memory)
         self._segment = self._segment_of(memory)
         self._ordinal = (memory == "device" and device.ordinal) or 0

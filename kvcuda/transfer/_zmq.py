@@ -16,6 +16,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
+from ._peer import MAX_PEERS
 from ._protocol import MAX_MESSAGE_BYTES
 from ._transport import Arrival, Closed, Route
 
@@ -25,6 +26,8 @@ Socket = zmq.Socket[bytes]
 PING_SECONDS = 0.5
 LINGER_MS = 1000  # How long last messages get to leave.
 MAX_BATCH = 1024  # Messages from one socket in one poll, so that a flood cannot stall the rest.
+# A dialled peer takes three sockets, with its monitor's pair. The rest is for those still closing.
+MAX_SOCKETS = 4 * MAX_PEERS
 
 _NOW, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NO_HANDSHAKE = "the handshake failed: the secrets differ, or that is not a kvcuda endpoint"
@@ -75,6 +78,7 @@ class ZmqChannel:
         with contextlib.ExitStack() as stack:
             self._context: zmq.Context[Socket] = zmq.Context()
             stack.callback(self._context.destroy)
+            self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
             guard = ThreadAuthenticator(self._context)
             guard.start()
             stack.callback(guard.stop)

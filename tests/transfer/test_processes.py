@@ -3,17 +3,21 @@
 import contextlib
 import os
 import random
+import resource
 import socket
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ctypes.util import find_library
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvcuda.transfer import _nixl
+from kvcuda.transfer._peer import MAX_PEERS
 
-from ..helpers import run_script
+from ..helpers import run_python, run_script
 from ..marks import long
 from .helpers import GRACE_SECONDS, MODEL, OK, PATIENCE, SECRET, TCP, eventually, staging_for
 from .proxy import Proxy
@@ -302,8 +306,9 @@ def count_own_files(pid):
 
 
 @on_host
-def test_by_default_it_listens_on_loopback_alone_and_rests(remote):
-    p, d = remote("p"), remote("d")
+@pytest.mark.parametrize("env", [{}, {"UCX_NET_DEVICES": "mlx5_0:1,eth0"}])
+def test_by_default_it_listens_on_loopback_alone_and_rests(remote, env):
+    p, d = remote("p", env=env), remote("d", env=env)
     p.connect(d.get("address"))
     assert_works(p, d)
     pid = d.process.pid
@@ -359,6 +364,56 @@ def test_nixl_leaves_torch_and_logging_alone():
         print(logging.raiseExceptions, logging.getLogger("nixl").handlers)
     """
     assert run_script(script) == "True []"
+
+
+def test_nixl_leaves_signals_and_the_environment_alone():
+    script = f"""
+        import os, signal, kvcuda as kv
+
+        def handled():
+            status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+            return int(status["SigCgt"], 16) % 2**31  # glibc uses later signals for its threads.
+
+        signal.signal(signal.SIGHUP, lambda *_: print("reloading"))
+        before = handled(), dict(os.environ)
+        cache = kv.PagedCache(kv.CacheSpec(1, 1, 8, 4, "float32"), 2, device="cpu")
+        with kv.Endpoint(cache, "a", model="m", transport="nixl", secret={SECRET!r}):
+            signal.raise_signal(signal.SIGHUP)
+            print(before == (handled(), dict(os.environ)))
+    """
+    assert run_script(script, env={"UCX_NET_DEVICES": "eth0"}).split() == ["reloading", "True"]
+
+
+@pytest.mark.skipif(not find_library("ibverbs"), reason="needs libibverbs1")
+def test_a_process_exits_cleanly_beside_the_systems_rdma_libraries():
+    script = f"""
+        import kvcuda as kv
+        cache = kv.PagedCache(kv.CacheSpec(1, 1, 8, 4, "float32"), 2, device="cpu")
+        kv.Endpoint(cache, "a", model="m", transport="nixl", secret={SECRET!r}).close()
+    """
+    assert run_python("-c", textwrap.dedent(script)).returncode == 0
+
+
+def test_the_most_peers_can_be_dialled():
+    script = f"""
+        import resource, time
+        from kvcuda.transfer._zmq import ZmqChannel
+
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        dialler, listener = (ZmqChannel("127.0.0.1:0", {SECRET.encode()!r}) for _ in range(2))
+        for number in range({MAX_PEERS}):
+            dialler.post(dialler.dial(dialler.resolve(listener.address)), b"%d" % number)
+        heard, deadline = set(), time.monotonic() + 60
+        while len(heard) < {MAX_PEERS} and time.monotonic() < deadline:
+            heard |= {{data for _, data in listener.poll(0.1)}}
+        print(len(heard))
+        dialler.close()
+        listener.close()
+    """
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 6 * MAX_PEERS:
+        pytest.skip("needs a higher limit of open files")
+    assert run_script(script) == str(MAX_PEERS)
 
 
 @on_host
