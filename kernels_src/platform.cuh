@@ -26,7 +26,8 @@ INLINE void wait_for_producer() {
 
 // Lets the next kernel start. Its own wait still lasts until all of this kernel has finished.
 // Call this only after wait_for_producer(): the next kernel may read our producer's output before
-// its own wait, as FlashInfer's decode reads the queries.
+// its own wait, as FlashInfer's decode reads the queries. So a kernel that rewrites the queries
+// never calls it.
 INLINE void release_consumer() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

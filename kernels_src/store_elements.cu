@@ -94,7 +94,6 @@ KERNEL(store_elements, HeadArgs) {
   const HeadPart& part = args.parts[share.kind];
   const uint32_t format = share.kind == QUERIES ? RAW : args.cache_format;
   wait_for_producer();
-  release_consumer();
 
   const Destination to = {{args.positions, share.token}, {args.slots, share.token}};
   const StaticScales static_scales(args, share.head, has_static_scale(format));

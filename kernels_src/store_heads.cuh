@@ -221,7 +221,7 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
   if (rotates) ready |= bits_of(position, norm.addresses.low, norm.addresses.high);
   EXIT_IF_NULL(share.token < args.num_tokens ? ready : 0);
   wait_for_producer();
-  release_consumer();
+  if (!rotates) release_consumer();
 
   // The first trip to memory fetches all but the angles, which need the position.
   const Index first_index(rotates ? args.positions : args.slots, rotates ? position : slot);

@@ -212,6 +212,22 @@ def test_the_next_kernel_may_read_our_producers_output_before_its_wait(gpu, laun
     assert read_early(ours[operation]) == [7] * 32
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 64), ("float32", 64), ("bfloat16", 4)])
+def test_the_next_kernel_may_read_the_rotated_queries_before_its_wait(gpu, launch, dtype, width):
+    cache, s = kv.PagedCache(kv.CacheSpec(1, 1, width, 16, dtype), 1, device=gpu), gpu.stream()
+    original, k, ids = put(gpu, normal((4, 4, width)), normal((4, 1, width)), np.arange(4))
+    cos_sin, q = put(gpu, normal((4, width), "f4"), np.zeros(original.shape, "bfloat16"))
+    seen = kv.zeros(q.shape, q.dtype, device=gpu)
+    with gpu.capture(s) as graph:
+        q.copy_from(original, stream=s)
+        cache.rotate_and_store(0, q, k, k, ids, ids, cos_sin, stream=s)
+        launch("early", seen, q, s)
+    for _ in range(100):
+        graph.replay(stream=s)
+        s.synchronize()
+        assert_same(seen, q.numpy())
+
+
 def sm_90_kernels():
     """The PTX of each kernel, by name."""
     texts = [path.read_text() for path in (files("kvcuda") / "ptx" / "sm_90").iterdir()]
@@ -234,3 +250,11 @@ def test_no_kernel_lets_the_next_start_before_its_wait():
     for name, ptx in triggering.items():
         before, _ = ptx.split("launch_dependents", 1)
         assert "griddepcontrol.wait;" in before, name
+
+
+def test_no_kernel_that_rewrites_the_queries_lets_the_next_start_early():
+    """FlashInfer's decode reads them before its wait, and would get them unrotated."""
+    kernels = sm_90_kernels()
+    rotating = [name for name in kernels if name.startswith(("rotate", "store_elements"))]
+    assert "store_elements" in rotating
+    assert [name for name in rotating if "launch_dependents" in kernels[name]] == []

@@ -237,6 +237,7 @@ FP8_LAYER = dict.fromkeys(["keys", "values"], shaped(4, 16, 2, 64, dtype="float8
         ({"keys": shaped(64, 2, 64)}, ValueError, r"a layer is \[P, N, H, D\]"),
         ({"values": shaped(5, 16, 2, 64)}, ValueError, "values has shape"),
         ({"values": shaped(4, 16, 2, 64, dtype="f")}, TypeError, "values is float32"),
+        (dict.fromkeys(["keys", "values"], shaped(4, 16, 2, 64, dtype="i1")), TypeError, "scales"),
         ({"null_block": 4}, ValueError, "null_block"),
         ({"k": shaped(2, 3, 64)}, ValueError, r"needs \(tokens, 2, 64\)"),
         ({"v": shaped(1, 2, 64)}, ValueError, "v has 1 rows, but there are 2 slots"),

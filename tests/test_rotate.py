@@ -1,5 +1,7 @@
 """`rotate_and_store`: norm, RoPE and store in one launch."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import ml_dtypes
@@ -270,6 +272,19 @@ def test_it_neither_allocates_nor_waits(dev, s):
         cache.rotate_and_store(0, *arguments, stream=s)
         assert not s.record().done()
     assert dev._pool.num_driver_allocations == allocations
+
+
+def test_operands_outlive_their_last_reference(dev, s):
+    cache, weights = kv.PagedCache(SMALL, 1, device=dev), put(dev, normal(32), normal(32))
+    arrays = put(dev, *projections(2, SMALL), np.arange(2), np.arange(2), angle_table(32))
+    alive = [weakref.ref(array) for array in arrays + weights]
+    with hold(s):
+        cache.rotate_and_store(0, *arrays, q_weight=weights[0], k_weight=weights[1], stream=s)
+        del arrays, weights
+        gc.collect()
+        assert all(each() is not None for each in alive)
+    s.synchronize()
+    assert all(each() is None for each in alive)
 
 
 Q, K, V = projections(2, SMALL)
