@@ -10,6 +10,7 @@ from typing import Any
 
 import kvcuda as kv
 
+from .gauges import use_one_malloc_arena
 from .run import ROUNDS, SCENES, Soak
 
 
@@ -46,6 +47,7 @@ def main() -> int:
         parser.error(f"--seed is {args.seed}, but must be 0 or more")
     if args.steps is not None and args.steps < 1:
         parser.error(f"--steps is {args.steps}, but must be 1 or more")
+    use_one_malloc_arena()
     try:
         device = kv.Device(args.device)
     except (RuntimeError, ValueError) as error:

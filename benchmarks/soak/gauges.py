@@ -36,8 +36,15 @@ class Gauge:
         return median(warm[:3]), median(warm[-3:])
 
 
+def use_one_malloc_arena() -> None:
+    """malloc_trim leaves the free tops of other arenas resident, which would look like a leak.
+
+    Call it before a GPU opens. That starts many threads, and glibc then fixes its own limit.
+    """
+    libc.mallopt(M_ARENA_MAX, 1)
+
+
 def make_gauges(device: kv.Device) -> list[Gauge]:
-    libc.mallopt(M_ARENA_MAX, 1)  # malloc_trim leaves the free tops of other arenas resident.
     pool = device._pool
     return [
         *([] if device.ordinal is None else [gpu_gauge(device)]),
