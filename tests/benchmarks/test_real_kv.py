@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 import kvcuda as kv
 from benchmarks import real_kv
 
-from .helpers import ROOT, noise, run_python
-from .test_examples import tiny  # noqa: F401  A fixture.
+from ..examples.test_generate import tiny  # noqa: F401  A fixture.
+from ..helpers import ROOT, noise, run_python
 
 SHAPE = 4, 2, 64, 8, 128
 needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from .helpers import ROOT, run_python, run_script
+from ..helpers import ROOT, run_python, run_script
 
 
 def soak(*args, plant="", device="cpu"):

@@ -11,8 +11,8 @@ from kvcuda.cli import _doctor, _machine, _nixl, _selftest
 from kvcuda.cli._finding import observed
 from kvcuda.cli._main import main
 
-from .helpers import run_python
-from .test_process import fake  # noqa: F401
+from ..core.test_process import fake  # noqa: F401
+from ..helpers import run_python
 
 BUS = "0000:3b:00.0"
 

@@ -16,8 +16,8 @@ from kvcuda.cli._main import main
 from kvcuda.cli._trace import read_trace
 from kvcuda.prefix._replay import MAX_BLOCKS, POLICIES, Replay
 
-from .helpers import ROOT, run_python
-from .prefix.traffic import chats, continued
+from ..blocks.traffic import chats, continued
+from ..helpers import ROOT, run_python
 
 # The third request finds both its whole blocks, unless the second has pushed them out.
 REQUESTS = [([0, 1, 2], 1100), ([3, 4, 5], 1100), ([0, 1, 6], 1200), ([7], 100)]

@@ -11,7 +11,7 @@ from kvcuda.cli import _records, _report, _summary
 from kvcuda.cli._main import main
 from kvcuda.metrics._csv import as_text
 
-from .helpers import SPEC, run_python
+from ..helpers import SPEC, run_python
 
 OURS = """\
 RequestID,Delay(ms),Duration(ms),Bandwidth(Gbps),Peer,Bytes,Status,LinkBytes

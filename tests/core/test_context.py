@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 import kvcuda as kv
 
-from .helpers import SPEC, assert_cache, assert_same, cache_pair, normal, put, rows
+from ..helpers import SPEC, assert_cache, assert_same, cache_pair, normal, put, rows
 
 
 def call(function, *args):

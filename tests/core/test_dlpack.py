@@ -8,7 +8,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import FP8, WIDE, assert_cache, assert_same, cache_pair, noise, put, rows
+from ..helpers import FP8, WIDE, assert_cache, assert_same, cache_pair, noise, put, rows
 
 Deleter = c.CFUNCTYPE(None, c.c_void_p)
 new_capsule = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)(

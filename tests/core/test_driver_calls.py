@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from .helpers import run_script
+from ..helpers import run_script
 from .test_process import fake  # noqa: F401  A fixture.
 
 SETUP = """

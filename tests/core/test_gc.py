@@ -8,7 +8,7 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import put
+from ..helpers import put
 
 # Whether a given allocation starts a collection depends on how many came before it.
 THRESHOLDS = [1, 2, 3]

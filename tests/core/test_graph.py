@@ -6,7 +6,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import assert_cache, assert_same, cache_pair, put, rows
+from ..helpers import assert_cache, assert_same, cache_pair, put, rows
 
 
 def test_capture_runs_nothing_and_replay_reads_new_contents(dev, s):

@@ -6,7 +6,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.core import _host_memory
 
-from .helpers import SPEC
+from ..helpers import SPEC
 
 MIB = 2**20
 V1_UNLIMITED = 2**63 - 4096

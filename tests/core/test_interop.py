@@ -10,7 +10,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
-from .helpers import FP8, WIDE, assert_cache, assert_same, cache_pair, noise, put, rows
+from ..helpers import FP8, WIDE, assert_cache, assert_same, cache_pair, noise, put, rows
 
 SPEC = kv.CacheSpec(1, 2, 64, 16, "float16")
 

@@ -6,7 +6,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import SPEC, put
+from ..helpers import SPEC, put
 
 
 def test_dropping_never_waits_for_the_device(dev, s):

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import FP8, WIDE, assert_same, canary, noise, put
+from ..helpers import FP8, WIDE, assert_same, canary, noise, put
 
 DTYPES = [*WIDE, *FP8, "float64", "int64", "int32", "int16", "uint8"]
 MEMORIES = ["device", "pinned", "mapped"]

@@ -9,13 +9,13 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import run_python, run_script
+from ..helpers import run_python, run_script
 
 
 @pytest.fixture(scope="module")
 def fake(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("fake_driver.cpp")
+    source = Path(__file__).parents[1] / "fake_driver.cpp"
     command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o"]
     subprocess.run([*command, folder / "libcuda.so.1"], check=True)
     return {"LD_LIBRARY_PATH": str(folder)}

@@ -9,7 +9,7 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import SPEC, run_python
+from ..helpers import SPEC, run_python
 
 # It prints each step first, so that the last line names what crashed.
 POKE_EVERY_CLASS = """

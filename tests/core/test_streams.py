@@ -11,7 +11,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import assert_cache, cache_pair, put, rows, run_script
+from ..helpers import assert_cache, cache_pair, put, rows, run_script
 
 
 def test_devices_are_singletons(dev):

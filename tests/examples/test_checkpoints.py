@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from .test_examples import generate, logits_with_no_cache, neo, run_generate, tiny  # noqa: F401
+from .test_generate import generate, logits_with_no_cache, neo, run_generate, tiny  # noqa: F401
 
 ABSENT = object()
 Q, DOWN = "layers.0.self_attn.q_proj.weight", "layers.0.mlp.down_proj.weight"

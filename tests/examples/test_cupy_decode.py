@@ -8,8 +8,8 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import run_python
-from .test_examples import (
+from ..helpers import run_python
+from .test_generate import (
     CROWD,
     EXAMPLES,
     column,

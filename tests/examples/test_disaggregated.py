@@ -6,7 +6,7 @@ import pytest
 
 from ..helpers import run_python
 from ..marks import long
-from ..test_examples import EXAMPLES, GREEDY, neo, tiny, tokens_of  # noqa: F401
+from .test_generate import EXAMPLES, GREEDY, neo, tiny, tokens_of  # noqa: F401
 
 
 def run(dev, prompts, *flags):

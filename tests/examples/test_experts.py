@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from .helpers import ROOT, run_python
+from ..helpers import ROOT, run_python
 
 EXAMPLE = ROOT / "examples" / "experts.py"
 

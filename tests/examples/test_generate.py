@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import kvcuda as kv
 
-from .helpers import ROOT, run_python
+from ..helpers import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
 sys.path.append(str(EXAMPLES))

@@ -11,7 +11,7 @@ import kvcuda as kv
 
 from ..prefix.helpers import PATIENCE, Engine, N, prompt, stuck
 from ..prefix.server import FULL, STATE, Server, window
-from ..prefix.stores import DictStore
+from ..stores.dict_store import DictStore
 from .sweep import World, eventually, sweep
 
 HOT, WARM, NEW = prompt("aN"), prompt("bA"), prompt("cBO")

@@ -10,8 +10,8 @@ from kvcuda.metrics import _csv
 from kvcuda.offload._link import Lane
 from kvcuda.testing import hold
 
-from .helpers import SPEC, run_script
-from .test_offload import mover_for
+from ..helpers import SPEC, run_script
+from ..offload.test_mover import mover_for
 
 FIRST_HEADER = "RequestID,Delay(ms),Duration(ms),Bandwidth(Gbps),Peer,Bytes,Status"
 HEADER = [*FIRST_HEADER.split(","), "LinkBytes"]

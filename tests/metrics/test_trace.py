@@ -8,7 +8,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.core._warn import WarnOnce
 
-from .helpers import run_python, run_script
+from ..helpers import run_python, run_script
 
 LEASE = """
     import sys, kvcuda as kv

@@ -11,11 +11,11 @@ import kvcuda as kv
 from kvcuda.offload import _host_cache, is_packable, least_host_bytes, shared_host_caches
 from kvcuda.paged._units import Units, host_units
 
-from .helpers import SPEC
-from .test_format import assert_planes, fill_planes
-from .test_offload import pinned  # noqa: F401
-from .test_pool import MODELS, fills, groups
-from .test_states import STATE
+from ..helpers import SPEC
+from ..paged.test_format import assert_planes, fill_planes
+from ..paged.test_pool import MODELS, fills, groups
+from ..paged.test_states import STATE
+from .test_mover import pinned  # noqa: F401
 
 
 def cache_for(spec, num_blocks, dev):

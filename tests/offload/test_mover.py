@@ -18,9 +18,9 @@ from kvcuda.offload._link import Lane
 from kvcuda.offload._mover import queue_transfer
 from kvcuda.testing import hold
 
-from .helpers import LAYOUTS, SPEC, assert_cache, assert_same, bits, cache_pair, put, rows
-from .test_copy_blocks import filled
-from .test_store import caches
+from ..helpers import LAYOUTS, SPEC, assert_cache, assert_same, bits, cache_pair, put, rows
+from ..paged.test_copy_blocks import filled
+from ..paged.test_store import caches
 
 PRIORITIES = st.sampled_from(["low", "high"])
 

@@ -17,9 +17,9 @@ from kvcuda.offload._link import Lane
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.testing import hold
 
-from .helpers import LAYOUTS, SPEC, assert_cache, bits, cache_pair, noise, put
+from ..helpers import LAYOUTS, SPEC, assert_cache, bits, cache_pair, noise, put
 from .packed_format import read_stored
-from .test_offload import OffloadMachine, pages
+from .test_mover import OffloadMachine, pages
 
 SPECIALS = [0x0000, 0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0xFFFF, 0x7F81, 0x7F7F, 0x0080]
 TWO_LAYERS = replace(SPEC, num_layers=2)
@@ -402,7 +402,7 @@ def test_a_list_of_exceptions_is_never_read_past_its_end(dev):
 def test_a_block_of_version_1_still_unpacks(dev):
     """Its K is a tile with exceptions, and its V a raw one."""
     spec = kv.CacheSpec(1, 2, 40, 8, "bfloat16")
-    folder = Path(__file__).parent / "data" / "packed_v1"
+    folder = Path(__file__).parents[1] / "data" / "packed_v1"
     cache = kv.PagedCache(spec, 1, device=dev)
     mover, host = packed_mover(cache)
     restore(host, 0, (folder / "packed.bin").read_bytes())

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.offload._parcel import ParcelBuffer, Pieces, Section
 
-from .helpers import LAYOUTS, assert_cache, cache_pair, noise, put
-from .test_offload import pages
+from ..helpers import LAYOUTS, assert_cache, cache_pair, noise, put
+from .test_mover import pages
 from .test_packing import fills, specs
 
 

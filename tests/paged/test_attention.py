@@ -9,7 +9,7 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import LAYOUTS, SCALED, normal
+from ..helpers import LAYOUTS, SCALED, normal
 
 LENGTHS = [1, 128, 37, 300]
 HEADS, KV_HEADS, HEAD_DIM, MAX_TOKENS = 8, 4, 128, 4096

@@ -6,7 +6,7 @@ import pytest
 
 import kvcuda as kv
 
-from .helpers import SPEC, bits, put
+from ..helpers import SPEC, bits, put
 
 
 @pytest.mark.parametrize(

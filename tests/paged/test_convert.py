@@ -6,7 +6,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache
 
-from .helpers import FP8, SPEC, WIDE, assert_cache, assert_same, bits, cache_pair, noise, put, rows
+from ..helpers import FP8, SPEC, WIDE, assert_cache, assert_same, bits, cache_pair, noise, put, rows
 
 E4M3 = replace(SPEC, dtype="float8_e4m3fn")
 

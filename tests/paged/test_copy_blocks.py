@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import kvcuda as kv
 
-from .helpers import LAYOUTS, assert_cache, cache_pair, noise, put
+from ..helpers import LAYOUTS, assert_cache, cache_pair, noise, put
 from .test_store import caches, draw_ids
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
-from .helpers import LAYOUTS, assert_cache, assert_same, noise, put
+from ..helpers import LAYOUTS, assert_cache, assert_same, noise, put
 from .test_copy_blocks import filled
 from .test_store import PACKINGS, caches, draw_ids
 

@@ -10,7 +10,7 @@ import kvcuda as kv
 from kvcuda.offload._packing import is_packable
 from kvcuda.paged._spec import format_of
 
-from .helpers import LAYOUTS, SCALED, SPEC, assert_same, noise
+from ..helpers import LAYOUTS, SCALED, SPEC, assert_same, noise
 
 
 def fill_planes(cache):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kvcuda as kv
 
-from .helpers import LAYOUTS, assert_cache, assert_same, noise, put
+from ..helpers import LAYOUTS, assert_cache, assert_same, noise, put
 from .test_copy_blocks import filled
 from .test_store import draw_ids, draw_rows
 

@@ -12,7 +12,7 @@ import kvcuda as kv
 from kvcuda.paged._pool import _plan
 from kvcuda.testing import ReferenceCache
 
-from .helpers import LAYOUTS, assert_cache, assert_same, bits, noise, put, rows
+from ..helpers import LAYOUTS, assert_cache, assert_same, bits, noise, put, rows
 from .test_format import assert_planes, fill_planes
 from .test_states import QWEN3_NEXT, STATE, state_specs
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.testing import hold
 
-from .helpers import (
+from ..helpers import (
     FP8,
     SCALED,
     WIDE,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache
 
-from .helpers import (
+from ..helpers import (
     LAYOUTS,
     NVFP4,
     SCALED,

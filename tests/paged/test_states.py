@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.offload._packing import is_packable
 
-from .helpers import LAYOUTS, assert_same, bits
+from ..helpers import LAYOUTS, assert_same, bits
 from .test_format import assert_planes, fill_planes
 from .test_store import caches
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
-from .helpers import (
+from ..helpers import (
     FP8,
     LAYOUTS,
     SPEC,
@@ -23,7 +23,7 @@ from .helpers import (
     put,
     rows,
 )
-from .marks import long
+from ..marks import long
 
 
 @st.composite

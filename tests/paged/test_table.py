@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import kvcuda as kv
 from kvcuda.testing import ReferenceTable, hold
 
-from .helpers import assert_cache, assert_same, cache_pair, put, rows
+from ..helpers import assert_cache, assert_same, cache_pair, put, rows
 
 
 def arrays_of(step):

@@ -19,9 +19,9 @@ from benchmarks.mooncake_cluster import Cluster
 from kvcuda.stores import _host
 
 from ..helpers import ROOT, run_python
+from ..stores.dict_store import DictStore, eventually
 from .helpers import BF16, Engine, N, numbered, prompt
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 MIB = 1 << 20
 

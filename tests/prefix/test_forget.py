@@ -12,9 +12,9 @@ from kvcuda.prefix import _forget
 from kvcuda.stores import _disk_index, _writer
 from kvcuda.stores._disk import INDEX_NAME, Disk
 
+from ..stores.dict_store import DictStore, eventually
 from .helpers import PATIENCE, Engine, N, block_files, prompt, stuck
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 pytestmark = pytest.mark.usefixtures("warned")
 

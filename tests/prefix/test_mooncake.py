@@ -10,9 +10,9 @@ from benchmarks.mooncake_cluster import master_path
 from kvcuda.cli._mooncake import check_mooncake
 from kvcuda.stores._mooncake import bindings
 
+from ..examples.test_generate import tiny  # noqa: F401
 from ..helpers import ROOT, run_python
 from ..marks import long
-from ..test_examples import tiny  # noqa: F401
 
 needs_mooncake = pytest.mark.skipif(not master_path(), reason="needs the mooncake extra")
 

@@ -15,9 +15,9 @@ import kvcuda as kv
 from kvcuda.stores import _host, _shared, _shared_calls
 
 from ..helpers import ROOT
+from ..stores.dict_store import DictStore, eventually
 from .helpers import BF16, PATIENCE, Engine, N, block_files, numbered, prompt, run_child, stuck
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 pytestmark = pytest.mark.usefixtures("warned")
 
@@ -384,7 +384,7 @@ def test_flush_and_close_wait_for_a_slow_save_but_not_for_ever(s, store, warned)
 def test_a_process_exits_while_its_store_hangs():
     script = """
         import threading
-        from tests.prefix.stores import DictStore
+        from tests.stores.dict_store import DictStore
         store = DictStore()
         store.faults["save"] = threading.Event().wait
         engine = Engine(s, shared=store, shared_timeout=0.05)

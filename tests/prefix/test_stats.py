@@ -9,9 +9,9 @@ import pytest
 
 import kvcuda as kv
 
+from ..stores.dict_store import DictStore
 from .helpers import SPEC, Engine, N, numbered, prompt
 from .server import FULL, Server, window
-from .stores import DictStore
 
 
 def blocks(prefix):

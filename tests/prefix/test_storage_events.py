@@ -1,8 +1,8 @@
 import pytest
 
+from ..stores.dict_store import DictStore, eventually
 from .helpers import Engine, N, numbered, prompt
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 pytest.importorskip("zmq")
 pytest.importorskip("msgspec")

@@ -2,7 +2,7 @@
 
 import time
 
-from .helpers import PATIENCE
+from ..prefix.helpers import PATIENCE
 
 
 class DictStore:
