@@ -1,4 +1,5 @@
 import os
+import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -7,7 +8,11 @@ from hypothesis import HealthCheck, settings
 
 import kvcuda as kv
 
+from .tiny_models import write_gpt_neo, write_llama
 from .turns import Turns
+
+# So that their assertions show values, as those of a test do.
+pytest.register_assert_rewrite("tests.examples.helpers", "tests.offload.helpers")
 
 # Streams share 8 hardware queues by default, so a held stream could stall an unrelated one.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -98,3 +103,23 @@ def unmapped(dev):
     dev._backend.can_map = False
     yield dev
     dev._backend.can_map = True
+
+
+@pytest.fixture(scope="module")
+def fake(tmp_path_factory):
+    """The environment in which a new process loads a fake CUDA driver."""
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("fake_driver.cpp")
+    command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o"]
+    subprocess.run([*command, folder / "libcuda.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def neo(tmp_path_factory):
+    return write_gpt_neo(tmp_path_factory.mktemp("neo"))

@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")
 
 
 def long(*values):

@@ -68,6 +68,19 @@ def test_no_modules_of_transfer_import_each_other_in_a_circle():
     assert order.index("_leg") < order.index("_job") < order.index("_endpoint")
 
 
+def test_no_test_module_is_imported():
+    """What tests share belongs in a helper module, or in a conftest.py if it is a fixture."""
+    paths = [path.relative_to(ROOT) for path in (ROOT / "tests").rglob("*.py")]
+    assert Path("tests/paged/test_store.py") in paths
+    found = [
+        f"{path}: {name}"
+        for path in paths
+        for name in imports_of(path, (ROOT / path).read_text())
+        if re.match(r"tests\.(\w+\.)*test_", name)
+    ]
+    assert found == []
+
+
 @pytest.mark.parametrize(
     ("path", "text", "name"),
     [

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -9,11 +8,10 @@ from safetensors.numpy import load_file, save_file
 import kvcuda as kv
 from benchmarks import real_kv
 
-from ..examples.test_generate import tiny  # noqa: F401  A fixture.
 from ..helpers import ROOT, noise, run_python
+from ..marks import needs_hub
 
 SHAPE = 4, 2, 64, 8, 128
-needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")
 
 
 def run(*args):
@@ -70,7 +68,7 @@ def test_a_bad_config_is_named(tmp_path, config):
         real_kv.load_model(str(tmp_path))
 
 
-def test_a_missing_weight_is_named(tiny, tmp_path):  # noqa: F811
+def test_a_missing_weight_is_named(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     weights = {name: weight for name, weight in weights.items() if "embed_tokens" not in name}

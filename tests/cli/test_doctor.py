@@ -11,7 +11,6 @@ from kvcuda.cli import _doctor, _machine, _nixl, _selftest
 from kvcuda.cli._finding import observed
 from kvcuda.cli._main import main
 
-from ..core.test_process import fake  # noqa: F401
 from ..helpers import run_python
 
 BUS = "0000:3b:00.0"

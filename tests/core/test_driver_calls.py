@@ -5,7 +5,6 @@ import textwrap
 import pytest
 
 from ..helpers import run_script
-from .test_process import fake  # noqa: F401  A fixture.
 
 SETUP = """
     import sys, types, numpy as np, kvcuda as kv
@@ -36,7 +35,7 @@ LENDERS = {
 
 
 @pytest.fixture
-def run(fake):  # noqa: F811
+def run(fake):
     def run(*parts, gpu=0, **settings):
         script = "\n".join(map(textwrap.dedent, (f"GPU = {gpu}", SETUP, *parts)))
         settings["MEMORY"] = 1

@@ -2,7 +2,6 @@
 
 import ctypes.util
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,15 +9,6 @@ import pytest
 import kvcuda as kv
 
 from ..helpers import run_python, run_script
-
-
-@pytest.fixture(scope="module")
-def fake(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).parents[1] / "fake_driver.cpp"
-    command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o"]
-    subprocess.run([*command, folder / "libcuda.so.1"], check=True)
-    return {"LD_LIBRARY_PATH": str(folder)}
 
 
 def last_error(script, **options):

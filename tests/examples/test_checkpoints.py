@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from .test_generate import generate, logits_with_no_cache, neo, run_generate, tiny  # noqa: F401
+from .helpers import generate, logits_with_no_cache, run_generate
 
 ABSENT = object()
 Q, DOWN = "layers.0.self_attn.q_proj.weight", "layers.0.mlp.down_proj.weight"
@@ -80,7 +80,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(vary, given, meant):
     assert logits(vary(**given)) == logits(vary(**meant))
 
 
-def test_tied_embeddings_are_the_head(vary, tiny):  # noqa: F811
+def test_tied_embeddings_are_the_head(vary, tiny):
     embeddings = load_file(tiny / "model.safetensors")["embed_tokens.weight"]
     tied = vary(weights={"lm_head.weight": ABSENT}, tie_word_embeddings=True)
     assert logits(tied) == logits(vary(weights={"lm_head.weight": embeddings}))

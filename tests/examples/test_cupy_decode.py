@@ -9,7 +9,7 @@ import pytest
 import kvcuda as kv
 
 from ..helpers import run_python
-from .test_generate import (
+from .helpers import (
     CROWD,
     EXAMPLES,
     column,
@@ -17,7 +17,6 @@ from .test_generate import (
     engine,
     logits_with_no_cache,
     run_main,
-    tiny,  # noqa: F401  A fixture.
     tokens_of,
 )
 
@@ -74,7 +73,7 @@ def test_every_step_has_the_logits_of_numpy_with_no_cache(examples, setup):
     assert checked.num_drafted
 
 
-def test_drafts_preemption_and_the_host_tier_give_the_host_devices_tokens(examples, host, tiny):  # noqa: F811
+def test_drafts_preemption_and_the_host_tier_give_the_host_devices_tokens(examples, host, tiny):
     flags = "--model", tiny, "--max-new-tokens=40"
     tight = "--draft=3", "--chunk=24", "--gpu-blocks=6", "--json"
     result = run_main("cupy_decode", *flags, *tight, *(f"--prompt={text}" for text in CROWD))
@@ -83,7 +82,7 @@ def test_drafts_preemption_and_the_host_tier_give_the_host_devices_tokens(exampl
         assert counts(result)[name] > 0, result.stderr
 
 
-def test_a_model_folder_gives_the_tokens_of_the_numpy_example(examples, host, tiny):  # noqa: F811
+def test_a_model_folder_gives_the_tokens_of_the_numpy_example(examples, host, tiny):
     prompts, flags = (
         ["b", "kvcuda" * 50, "paged", "cache"],
         ["--model", tiny, "--max-new-tokens=40"],
@@ -92,7 +91,7 @@ def test_a_model_folder_gives_the_tokens_of_the_numpy_example(examples, host, ti
     assert column(result) == tokens_of(host, prompts, *flags)
 
 
-def test_the_comparison_prints_a_line_for_each_batch(examples, tiny):  # noqa: F811
+def test_the_comparison_prints_a_line_for_each_batch(examples, tiny):
     result = run_main("cupy_compare", "--model", tiny, "--batch", 1, 3, "--steps=20")
     assert result.returncode == 0, result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()[-2:]] == ["1", "3"]

@@ -6,7 +6,7 @@ import pytest
 
 from ..helpers import run_python
 from ..marks import long
-from .test_generate import EXAMPLES, GREEDY, neo, tiny, tokens_of  # noqa: F401
+from .helpers import EXAMPLES, GREEDY, tokens_of
 
 
 def run(dev, prompts, *flags):
@@ -31,7 +31,7 @@ def received(result):
     [("host", 2, "bfloat16"), long("host", 4, "bfloat16"), ("gpu", 2, "float8_e4m3fn")],
     indirect=["dev"],
 )
-def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
+def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):
     prompts, flags = ["kvcuda" * 9, "b", "paged"], ("--model", tiny, "--dtype", dtype)
     result = run(dev, prompts, *flags, "--decode-ranks", ranks)
     assert tokens(result) == tokens_of(dev, prompts, *flags)
@@ -39,7 +39,7 @@ def test_it_gives_the_tokens_of_generate(dev, tiny, ranks, dtype):  # noqa: F811
 
 
 @pytest.mark.parametrize("dtype", ["float32", long("int8")])
-def test_gpt_neo_sends_only_the_live_blocks_of_its_windows(dev, neo, dtype):  # noqa: F811
+def test_gpt_neo_sends_only_the_live_blocks_of_its_windows(dev, neo, dtype):
     prompts = ["kvcuda" * 100, "paged" * 4]  # The first takes two chunks.
     flags = "--model", neo, "--dtype", dtype, "--max-new-tokens=40"
     result = run(dev, prompts, *flags, "--decode-ranks=2")
@@ -49,7 +49,7 @@ def test_gpt_neo_sends_only_the_live_blocks_of_its_windows(dev, neo, dtype):  # 
 
 
 @pytest.mark.long
-def test_decode_does_not_receive_its_own_hit(host, tiny):  # noqa: F811
+def test_decode_does_not_receive_its_own_hit(host, tiny):
     prompts, flags = ["kvcuda" * 12] * 2, ("--model", tiny)
     result = run(host, prompts, *flags, "--decode-ranks=1")
     assert tokens(result) == tokens_of(host, prompts, *flags)
@@ -58,7 +58,7 @@ def test_decode_does_not_receive_its_own_hit(host, tiny):  # noqa: F811
 
 
 @pytest.mark.long
-def test_no_new_tokens(host, tiny):  # noqa: F811
+def test_no_new_tokens(host, tiny):
     assert tokens(run(host, ["paged"], "--model", tiny, "--max-new-tokens=0")) == [[]]
 
 
@@ -71,7 +71,7 @@ def test_the_real_model_gives_the_tokens_of_transformers(host):
 
 
 @pytest.mark.parametrize(("ranks", "message"), [(3, "among 3 ranks"), (0, "from 1 to 16")])
-def test_ranks_that_cannot_share_the_heads_are_refused(host, tiny, ranks, message):  # noqa: F811
+def test_ranks_that_cannot_share_the_heads_are_refused(host, tiny, ranks, message):
     result = run(host, ["b"], "--model", tiny, "--decode-ranks", ranks)
     assert (result.returncode != 0, result.stdout) == (True, "")
     assert message in result.stderr

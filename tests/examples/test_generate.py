@@ -1,14 +1,8 @@
-import contextlib
 import importlib
-import io
-import json
 import multiprocessing
 import os
 import re
 import shutil
-import subprocess
-import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,77 +10,28 @@ from safetensors.numpy import load_file, save_file
 
 import kvcuda as kv
 
-from ..helpers import ROOT, run_python
-
-EXAMPLES = ROOT / "examples"
-sys.path.append(str(EXAMPLES))
-engine, generate, ranks = map(importlib.import_module, ("engine", "generate", "ranks"))
-attend = importlib.import_module("model").attend
-
-# Greedy tokens from transformers 5.27 in float32, with no chat template or special tokens.
-GREEDY = {
-    "The capital of France is": "7042 30 7042 314 260 3995 2240 281 4649 284 260 3575 282 260 3432 "
-    "6151 282 260 414 11602 367 7042 30 198",
-    "def fibonacci(n):\n": "3725 198 198 1348 1517 2933 354 15328 2179 94 80 347 3007 284 6765 260 "
-    "304 373 24681 46477 1230 30 657 2925",
-}
+from ..helpers import run_python
+from ..marks import needs_hub
+from .helpers import (
+    CROWD,
+    EXAMPLES,
+    GREEDY,
+    attend,
+    column,
+    counts,
+    engine,
+    generate,
+    logits_with_no_cache,
+    ranks,
+    run_generate,
+    run_main,
+    tokens_of,
+)
 
 NEO_PROMPT = (
     "On day 1, an engineer repaired 49 bicycles near the mill. On day 2, a sailor counted 62 "
     "baskets near the school. On day 3, an engineer sold 62 bicycles near the bridge. Then"
 )
-
-# The tiny model gives each of these 40 new tokens without ending, so each grows to 5 blocks.
-CROWD = ["blocks" * 5, "tensor" * 5, "layer" * 6, "draft" * 6]
-
-needs_hub = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="needs the hub")
-
-
-def run_main(name, *flags):
-    """Run an example as a shell would, but in this process, which is quicker."""
-    argv, out, err, code = [name, *map(str, flags)], io.StringIO(), io.StringIO(), 0
-    with (
-        mock.patch.object(sys, "argv", argv),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-    ):
-        try:
-            importlib.import_module(name).main()
-        except SystemExit as end:
-            code = 1
-            print(end.code, file=err)
-    return subprocess.CompletedProcess(argv, code, out.getvalue(), err.getvalue())
-
-
-def run_generate(dev, prompts, *flags):
-    flags = "--device", "cpu" if dev.ordinal is None else 0, "--json", *flags
-    return run_main("generate", *flags, *(f"--prompt={prompt}" for prompt in prompts))
-
-
-def column(result, name="token_ids"):
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line)[name] for line in result.stdout.splitlines()]
-
-
-def counts(result):
-    return {name: int(n) for name, n in re.findall(r"^([a-z ]+): (\d+)$", result.stderr, re.M)}
-
-
-def tokens_of(dev, prompts, *flags):
-    result = run_generate(dev, prompts, *flags)
-    assert column(result, "prompt") == list(prompts)
-    assert dev.name in result.stderr
-    return column(result)
-
-
-def logits_with_no_cache(model, tokens, count=1):
-    """Those of the last `count` tokens."""
-
-    def attention(layer, q, k, v):
-        return attend(q, k, v, model.windows[layer])
-
-    positions = np.arange(len(tokens))
-    return model.forward(np.array(tokens), positions, positions[-count:], attention)
 
 
 def tokens_with_no_cache(folder, prompts, count):
@@ -97,72 +42,6 @@ def tokens_with_no_cache(folder, prompts, count):
             new.append(int(logits_with_no_cache(model, tokens + new).argmax()))
         results.append(new)
     return results
-
-
-def write_model(folder, config, shapes, seed, spread=lambda name: 0.5):
-    """A model of random weights whose tokens are letters."""
-    rng = np.random.default_rng(seed)
-    weights = {name: rng.normal(0, spread(name), size).astype("f") for name, size in shapes.items()}
-    save_file(weights, folder / "model.safetensors")
-    vocab = {chr(ord("a") + i): i for i in range(26)}
-    tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}}
-    for name, contents in ("config", config), ("tokenizer", tokenizer):
-        (folder / f"{name}.json").write_text(
-            json.dumps(contents, indent=1), "utf-8-sig", None, "\r\n"
-        )
-    return folder
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A Llama, in which "a", "b" and "c" end a sequence."""
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "hidden_size": 32,
-        "max_position_embeddings": 400,
-        "eos_token_id": [0, 1, 2],
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e4,
-    }
-    shapes = {"embed_tokens": (26, 32), "lm_head": (26, 32), "norm": 32}
-    for at in "layers.0.", "layers.1.":
-        shapes |= {f"{at}{name}_layernorm": 32 for name in ("input", "post_attention")}
-        shapes |= {f"{at}self_attn.{x}_proj": (16 if x in "kv" else 32, 32) for x in "qkvo"}
-        shapes |= {f"{at}mlp.{name}_proj": (32, 32) for name in ("gate", "up", "down")}
-    shapes = {f"{name}.weight": size for name, size in shapes.items()}
-    return write_model(tmp_path_factory.mktemp("model"), config, shapes, seed=3)
-
-
-@pytest.fixture(scope="module")
-def neo(tmp_path_factory):
-    """A GPT-Neo with no end token. Its window is no multiple of a block, and a block is 16 KiB."""
-    config = {
-        "model_type": "gpt_neo",
-        "activation_function": "gelu_new",
-        "attention_layers": ["global", "local"] * 2,
-        "window_size": 21,
-        "num_heads": 4,
-        "hidden_size": 64,
-        "max_position_embeddings": 1000,
-        "eos_token_id": [],
-        "layer_norm_epsilon": 1e-5,
-    }
-    shapes = {"wte.weight": (26, 64), "wpe.weight": (1000, 64), "ln_f.weight": 64, "ln_f.bias": 64}
-    for at in (f"h.{layer}." for layer in range(4)):
-        shapes |= {f"{at}attn.attention.{x}_proj.weight": (64, 64) for x in ("q", "k", "v", "out")}
-        shapes |= {f"{at}mlp.c_fc.weight": (8, 64), f"{at}mlp.c_proj.weight": (64, 8)}
-        shapes |= {f"{at}ln_{n}.{part}": 64 for n in (1, 2) for part in ("weight", "bias")}
-    shapes = {f"transformer.{name}": size for name, size in shapes.items()}
-    shapes["lm_head.weight"] = 26, 64
-
-    def spread(name):
-        """With larger biases or scores, it would repeat one token whatever it attends to."""
-        return 0.01 if "bias" in name else 1 if "ln_" in name else 0.15
-
-    return write_model(tmp_path_factory.mktemp("neo"), config, shapes, 0, spread)
 
 
 @needs_hub

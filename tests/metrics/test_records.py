@@ -11,7 +11,7 @@ from kvcuda.offload._link import Lane
 from kvcuda.testing import hold
 
 from ..helpers import SPEC, run_script
-from ..offload.test_mover import mover_for
+from ..offload.helpers import mover_for
 
 FIRST_HEADER = "RequestID,Delay(ms),Duration(ms),Bandwidth(Gbps),Peer,Bytes,Status"
 HEADER = [*FIRST_HEADER.split(","), "LinkBytes"]

@@ -12,10 +12,8 @@ from kvcuda.offload import _host_cache, is_packable, least_host_bytes, shared_ho
 from kvcuda.paged._units import Units, host_units
 
 from ..helpers import SPEC
-from ..paged.test_format import assert_planes, fill_planes
-from ..paged.test_pool import MODELS, fills, groups
-from ..paged.test_states import STATE
-from .test_mover import pinned  # noqa: F401
+from ..paged.helpers import STATE, assert_planes, fill_planes
+from ..paged.pools import MODELS, fills, groups
 
 
 def cache_for(spec, num_blocks, dev):
@@ -84,7 +82,7 @@ def test_a_units_blocks_are_back_to_back(dev):
     assert set(np.diff(starts)) == {STATE.block_bytes}
 
 
-def test_the_memory_goes_back_when_the_last_is_closed(dev, pinned):  # noqa: F811
+def test_the_memory_goes_back_when_the_last_is_closed(dev, pinned):
     hosts, units = shared_host_caches([SPEC, STATE], 2**20, dev, [True, False])
     hosts[0].close()
     assert pinned() == units.nbytes == hosts[1].nbytes

@@ -2,14 +2,13 @@ import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import run_state_machine_as_test
 
 import kvcuda as kv
 from kvcuda.core import _pinned
@@ -18,32 +17,9 @@ from kvcuda.offload._link import Lane
 from kvcuda.offload._mover import queue_transfer
 from kvcuda.testing import hold
 
-from ..helpers import LAYOUTS, SPEC, assert_cache, assert_same, bits, cache_pair, put, rows
-from ..paged.test_copy_blocks import filled
-from ..paged.test_store import caches
-
-PRIORITIES = st.sampled_from(["low", "high"])
-
-
-def pages(model, layout):
-    """Each plane of a reference cache, as [P, N, H, D]."""
-    order = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (1, 2, 0, 3)}[layout]
-    return [plane.transpose(order) for plane in model.keys + model.values]
-
-
-def mover_for(cache, num_blocks=4, **options):
-    return kv.Mover(cache, kv.HostCache(cache.spec, num_blocks, device=cache.device), **options)
-
-
-def fill(cache, block, byte, stream):
-    for plane in cache.keys + cache.values:
-        plane[block].view("uint8").copy_from(byte, stream=stream)
-
-
-def bytes_in(cache, block):
-    return {
-        byte for plane in cache.keys + cache.values for byte in set(plane[block].numpy().tobytes())
-    }
+from ..helpers import LAYOUTS, SPEC, assert_cache, assert_same, bits, cache_pair, put
+from ..paged.helpers import caches, filled
+from .helpers import OffloadMachine, bytes_in, fill, mover_for, pages
 
 
 @given(caches(), st.sampled_from(LAYOUTS), st.data())
@@ -86,78 +62,6 @@ def test_a_host_block_is_layer_after_layer_k_then_v(dev):
     kv.Mover(cache, host).offload([1], [1]).wait()
     k0, k1, v0, v1 = (plane[1].tobytes() for plane in pages(model, "HPND"))
     assert host._chunks[0].array.tobytes() == bytes(spec.block_bytes) + k0 + v0 + k1 + v1
-
-
-class OffloadMachine(RuleBasedStateMachine):
-    """Only stores wait, for the transfers before them. The Mover must order the rest itself."""
-
-    SPEC = kv.CacheSpec(3, 2, 8, 2, "bfloat16")
-    PACKED = False
-    block = st.integers(0, 4)
-    stream = st.integers(0, 1)
-
-    def __init__(self, dev):
-        super().__init__()
-        self.dev, self.streams, self.holds = dev, [dev.stream(), dev.stream()], ExitStack()
-        self.transfers, self.last_store, self.seed = [], dev.stream().record(), 0
-
-    @initialize(layout=st.sampled_from(LAYOUTS), staging=st.sampled_from([1, 500, 2**20]))
-    def create(self, layout, staging):
-        self.cache, self.model = filled(self.dev, self.SPEC, 5, layout=layout)
-        self.planes = pages(self.model, layout)
-        self.parked = [np.zeros_like(plane) for plane in self.planes]
-        host = kv.HostCache(self.SPEC, 5, device=self.dev, packed=self.PACKED)
-        self.movers = [kv.Mover(self.cache, host, staging_bytes=staging) for _ in self.streams]
-
-    @rule(stream=stream, layer=st.integers(0, 2), slots=st.lists(st.integers(0, 9), unique=True))
-    def store(self, stream, layer, slots):
-        s, self.seed = self.streams[stream], self.seed + 1
-        for earlier in [*self.transfers, self.last_store]:
-            s.wait(earlier)
-        k, v = rows(len(slots), self.SPEC, seed=self.seed)
-        self.cache.store(layer, k, v, slots, stream=s)
-        self.model.store(layer, k, v, slots)
-        self.transfers, self.last_store = [], s.record()
-
-    @rule(
-        stream=stream,
-        pairs=st.dictionaries(block, block, min_size=1),
-        priority=PRIORITIES,
-        layerwise=st.none() | st.booleans(),
-    )
-    def move(self, stream, pairs, priority, layerwise):
-        s, mover, dst, src = self.streams[stream], self.movers[stream], [*pairs], [*pairs.values()]
-        s.wait(self.last_store)
-        if layerwise is None:
-            transfer = mover.offload(src, dst, stream=s, priority=priority)
-        else:
-            transfer = mover.retrieve(src, dst, stream=s, priority=priority, layerwise=layerwise)
-        self.transfers.append(transfer)
-        ends = (self.parked, self.planes) if layerwise is None else (self.planes, self.parked)
-        for new, old in zip(*ends, strict=True):
-            new[dst] = old[src]
-
-    @rule(stream=stream)
-    def stall(self, stream):
-        self.holds.enter_context(hold(self.streams[stream]))
-
-    @rule()
-    def poll(self):
-        for transfer in reversed(self.transfers):
-            transfer.done()
-
-    @rule()
-    def verify(self):
-        self.holds.close()
-        for transfer in reversed(self.transfers):  # The host device runs the last one first.
-            transfer.wait()
-        assert_cache(self.cache, self.model)
-
-    def teardown(self):
-        if hasattr(self, "movers"):
-            self.verify()
-            self.move(0, dict(enumerate(range(5))), "high", False)
-            self.verify()
 
 
 def test_any_mix_of_stores_transfers_and_held_streams(dev):
@@ -408,15 +312,6 @@ def test_staging_does_not_grow_with_a_transfer(dev):
     before = dev._pool.num_driver_allocations
     mover.offload(range(1024), range(1024)).wait()
     assert dev._pool.num_driver_allocations == before
-
-
-@pytest.fixture
-def pinned(dev):
-    """Pinned bytes, counted from now."""
-    gc.collect()
-    dev.synchronize()
-    start = dev._pool.pinned_bytes
-    return lambda: dev._pool.pinned_bytes - start
 
 
 def test_when_the_third_pin_fails_the_rest_are_unpinned(dev, monkeypatch, pinned):

@@ -18,10 +18,9 @@ from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.testing import hold
 
 from ..helpers import LAYOUTS, SPEC, assert_cache, bits, cache_pair, noise, put
+from .helpers import OffloadMachine, fills, pages, specs
 from .packed_format import read_stored
-from .test_mover import OffloadMachine, pages
 
-SPECIALS = [0x0000, 0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0xFFFF, 0x7F81, 0x7F7F, 0x0080]
 TWO_LAYERS = replace(SPEC, num_layers=2)
 
 
@@ -32,40 +31,6 @@ def normal(shape, dtype="bfloat16", seed=0):
 def seeded(fill):
     seeds = count()
     return lambda shape, dtype: fill(shape, dtype, next(seeds))
-
-
-@st.composite
-def specs(draw):
-    head_dim = draw(st.sampled_from([1, 3, 8, 12, 46, 64, 72, 576]))
-    kind = draw(st.sampled_from(["plain", "widths", "mla"][: 2 + (head_dim > 1)]))
-    width = draw(st.sampled_from([1, 8, 24, 128]))
-    return kv.CacheSpec(
-        draw(st.integers(1, 3)),
-        draw(st.integers(1, 5)),
-        head_dim,
-        draw(st.sampled_from([1, 3, 4, 16])),
-        "bfloat16",
-        v_head_dim=width if kind == "widths" else None,
-        latent_dim=min(width, head_dim - 1) if kind == "mla" else None,
-    )
-
-
-@st.composite
-def fills(draw):
-    """Exponents in a window anywhere in the range, with a share of any other bits among them."""
-    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    top, depth = draw(st.integers(0, 255)), draw(st.sampled_from([1, 14, 15, 16, 17, 256]))
-    share = draw(st.sampled_from([0, 0.002, 0.014, 0.1, 1]))
-    patterns = st.integers(0, 2**16 - 1) | st.sampled_from(SPECIALS)
-    others = draw(st.lists(patterns, min_size=1, max_size=6))
-
-    def fill(shape, dtype):
-        exponents = np.maximum(top - rng.integers(0, depth, shape), 0)
-        values = rng.integers(0, 2**16, shape) & 0x807F | exponents << 7
-        values = np.where(rng.random(shape) < share, rng.choice(others, shape), values)
-        return values.astype(np.uint16).view(dtype)
-
-    return fill
 
 
 def in_host_order(model, spec, layout, block):

@@ -10,8 +10,7 @@ import kvcuda as kv
 from kvcuda.offload._parcel import ParcelBuffer, Pieces, Section
 
 from ..helpers import LAYOUTS, assert_cache, cache_pair, noise, put
-from .test_mover import pages
-from .test_packing import fills, specs
+from .helpers import fills, pages, specs
 
 
 def runs(data, limit):

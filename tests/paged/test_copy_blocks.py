@@ -1,18 +1,11 @@
-from itertools import count
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
 
-from ..helpers import LAYOUTS, assert_cache, cache_pair, noise, put
-from .test_store import caches, draw_ids
-
-
-def filled(dev, *arguments, **options):
-    seeds = count()
-    return cache_pair(dev, *arguments, fill=lambda *like: noise(*like, next(seeds)), **options)
+from ..helpers import LAYOUTS, assert_cache, put
+from .helpers import caches, draw_ids, filled
 
 
 @given(caches(), st.data())

@@ -9,8 +9,7 @@ import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
 from ..helpers import LAYOUTS, assert_cache, assert_same, noise, put
-from .test_copy_blocks import filled
-from .test_store import PACKINGS, caches, draw_ids
+from .helpers import PACKINGS, caches, draw_ids, filled
 
 SMALL = kv.CacheSpec(2, 3, 8, 16, "bfloat16", v_head_dim=16)
 MOST_IN_SHARED_MEMORY = 3072

@@ -10,21 +10,8 @@ import kvcuda as kv
 from kvcuda.offload._packing import is_packable
 from kvcuda.paged._spec import format_of
 
-from ..helpers import LAYOUTS, SCALED, SPEC, assert_same, noise
-
-
-def fill_planes(cache):
-    """Fill a cache with noise, and return that for each plane as [blocks, *shape]."""
-    planes = [noise(view.shape, view.dtype, seed) for seed, view in enumerate(cache._planes.views)]
-    for view, plane in zip(cache._planes.views, planes, strict=True):
-        view.copy_from(plane)
-    cache.device.synchronize()
-    return planes
-
-
-def assert_planes(cache, planes):
-    for view, plane in zip(cache._planes.views, planes, strict=True):
-        assert_same(view, plane)
+from ..helpers import LAYOUTS, SCALED, SPEC
+from .helpers import assert_planes, fill_planes
 
 
 def test_the_planes_of_a_block():

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 
 from ..helpers import LAYOUTS, assert_cache, assert_same, noise, put
-from .test_copy_blocks import filled
-from .test_store import draw_ids, draw_rows
+from .helpers import draw_ids, draw_rows, filled
 
 INDEX = kv.CacheSpec(2, 1, 132, 16, "uint8", v_head_dim=0)
 

@@ -13,47 +13,12 @@ from kvcuda.paged._pool import _plan
 from kvcuda.testing import ReferenceCache
 
 from ..helpers import LAYOUTS, assert_cache, assert_same, bits, noise, put, rows
-from .test_format import assert_planes, fill_planes
-from .test_states import QWEN3_NEXT, STATE, state_specs
+from .helpers import QWEN3_NEXT, STATE, assert_planes, fill_planes
+from .pools import MODELS, fills, groups, model
 
 FULL = kv.CacheSpec(2, 2, 8, 4, "bfloat16")
 LOCAL = replace(FULL, num_layers=5, window=6)
 FP8 = replace(FULL, dtype="float8_e4m3fn")
-
-
-def model(*groups):
-    return tuple(kv.CacheSpec(*shape, 16, "bfloat16", window=window) for *shape, window in groups)
-
-
-MODELS = {
-    "gpt-oss": model((12, 8, 64, None), (12, 8, 64, 128)),
-    "Gemma 3": model((10, 16, 128, None), (52, 16, 128, 1024)),
-    "Gemma 4": model((10, 4, 512, None), (50, 16, 256, 1024)),
-    "Qwen3-Next": (*model((12, 2, 256, None)), QWEN3_NEXT),
-    "Nemotron 3": (
-        *model((6, 2, 128, None)),
-        kv.StateSpec(23, {"conv": ((3, 6144), "bfloat16"), "ssm": ((64, 64, 128), "float32")}),
-    ),
-    "DeepSeek V3.2": (
-        kv.CacheSpec(61, 1, 576, 16, "bfloat16", latent_dim=512),
-        kv.CacheSpec(61, 1, 132, 16, "uint8", v_head_dim=0),
-    ),
-}
-
-
-@st.composite
-def groups(draw):
-    paged = st.builds(
-        kv.CacheSpec,
-        st.integers(1, 5),
-        st.integers(1, 3),
-        st.sampled_from([3, 8, 64]),
-        st.just(draw(st.sampled_from([1, 4, 16]))),
-        st.sampled_from(["float32", "bfloat16", "uint8"]),
-        v_head_dim=st.sampled_from([None, 0, 5]),
-        window=st.sampled_from([None, None, 7]),
-    )
-    return draw(st.lists(paged | state_specs(), min_size=1, max_size=4))
 
 
 def least_bytes(specs):
@@ -64,11 +29,6 @@ def least_bytes(specs):
 
 def memory_of(pool):
     return pool.caches[0]._pool_memory._bytes
-
-
-def fills(units, specs):
-    pairs = zip(units.blocks_per_unit, specs, strict=True)
-    return [count * spec.block_bytes / units.unit_bytes for count, spec in pairs]
 
 
 @given(groups(), st.sampled_from(LAYOUTS), st.sampled_from([1, 1.3, 4, 30]), st.data())

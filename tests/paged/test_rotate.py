@@ -25,8 +25,7 @@ from ..helpers import (
     normal,
     put,
 )
-from .test_scaled import caches
-from .test_store import draw_ids, draw_rows
+from .helpers import caches_of, draw_ids, draw_rows
 
 PAGE_TYPES = [{"dtype": dtype} for dtype in WIDE + FP8] + list(SCALED.values())
 POSITIONS = 50
@@ -103,7 +102,7 @@ def check_against_the_reference(dev, made, q, k, v, slots, cos_sin, present, **r
     assert_cache(cache, model)
 
 
-@given(caches(PAGE_TYPES), st.data())
+@given(caches_of(PAGE_TYPES), st.data())
 def test_every_form_equals_the_reference(dev, made, data):
     spec, num_blocks, _ = made
     any_slot = st.integers(-1, num_blocks * spec.block_size - 1)

@@ -27,7 +27,7 @@ from ..helpers import (
     normal,
     put,
 )
-from .test_store import draw_ids, draw_rows
+from .helpers import caches_of, draw_ids, draw_rows
 
 each_kind = pytest.mark.parametrize("kind", SCALED)
 # The three kernels that store into scaled pages, by the rows that choose them.
@@ -40,48 +40,11 @@ def scaled_spec(kind, head_dim=32, heads=2, layers=1, **options):
     return kv.CacheSpec(layers, heads, head_dim, 4, **SCALED[kind], **options)
 
 
-def head_dims(dtype):
-    odd = [] if dtype == NVFP4 else [2, 6, 8, 24, 250]
-    return st.sampled_from([*odd, 16, 48, 64, 96, 128, 256, 272, 512])
-
-
-def draw_static_scales(draw, spec):
-    shapes = [(), (spec.num_layers,), (spec.num_layers, spec.num_kv_heads)]
-    rng = np.random.default_rng(draw(st.integers(0, 99)))
-    return {
-        name: np.exp(rng.normal(0, 2, draw(st.sampled_from(shapes))))
-        for name in (["k_scale", "v_scale"] if spec.v_head_dim else ["k_scale"])
-    }
-
-
-@st.composite
-def caches(draw, page_types):
-    """A spec of one of `page_types`, a number of blocks, and PagedCache's options."""
-    page_type = draw(st.sampled_from(page_types))
-    widths = head_dims(page_type["dtype"])
-    spec = kv.CacheSpec(
-        draw(st.integers(1, 2)),
-        draw(st.sampled_from([1, 2, 3, 5])),
-        draw(widths),
-        draw(st.sampled_from([1, 3, 16])),
-        v_head_dim=draw(st.none() | st.none() | widths | st.just(0)),
-        **page_type,
-    )
-    num_blocks = draw(st.integers(1, 5))
-    options = {
-        "layout": draw(st.sampled_from(LAYOUTS)),
-        "null_block": draw(st.none() | st.integers(0, num_blocks - 1)),
-    }
-    if spec.dtype.itemsize == 1 and not spec.scales:
-        options |= draw_static_scales(draw, spec)
-    return spec, num_blocks, options
-
-
 def zeroed_pair(dev, spec, num_blocks=4, **options):
     return cache_pair(dev, spec, num_blocks, fill=np.zeros, **options)
 
 
-@given(caches(list(SCALED.values())), st.data())
+@given(caches_of(list(SCALED.values())), st.data())
 def test_store_and_gather_equal_the_reference(dev, made, data):
     spec, num_blocks, options = made
     cache, model = cache_pair(dev, spec, num_blocks, **options)

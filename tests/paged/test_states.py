@@ -10,19 +10,7 @@ import kvcuda as kv
 from kvcuda.offload._packing import is_packable
 
 from ..helpers import LAYOUTS, assert_same, bits
-from .test_format import assert_planes, fill_planes
-from .test_store import caches
-
-STATE = kv.StateSpec(3, {"conv": ((3, 8), "bfloat16"), "ssm": ((2, 4, 4), "float32")})
-QWEN3_NEXT = kv.StateSpec(36, {"conv": ((3, 8192), "bfloat16"), "ssm": ((32, 128, 128), "float32")})
-
-
-@st.composite
-def state_specs(draw):
-    shapes = st.lists(st.sampled_from([1, 2, 3, 8]), max_size=4)
-    dtypes = st.sampled_from(["float32", "bfloat16", "int64", "uint8", "float8_e4m3fn"])
-    arrays = st.dictionaries(st.sampled_from("abc"), st.tuples(shapes, dtypes), min_size=1)
-    return kv.StateSpec(draw(st.integers(1, 3)), draw(arrays))
+from .helpers import QWEN3_NEXT, STATE, assert_planes, caches, fill_planes, state_specs
 
 
 def test_state_specs_are_values():

@@ -11,7 +11,6 @@ import kvcuda as kv
 from kvcuda.testing import ReferenceCache, hold
 
 from ..helpers import (
-    FP8,
     LAYOUTS,
     SPEC,
     WIDE,
@@ -24,50 +23,7 @@ from ..helpers import (
     rows,
 )
 from ..marks import long
-
-
-@st.composite
-def caches(draw):
-    head_dim = draw(st.sampled_from([2, 3, 8, 12, 16, 40, 64]))
-    width = st.sampled_from([1, 4, 8, 16, 24])
-    kind = draw(st.sampled_from(["plain", "widths", "mla"]))
-    spec = kv.CacheSpec(
-        draw(st.integers(1, 3)),
-        draw(st.integers(1, 5)),
-        head_dim,
-        draw(st.sampled_from([1, 3, 4, 16])),
-        draw(st.sampled_from(WIDE + FP8)),
-        v_head_dim=draw(width) if kind == "widths" else None,
-        latent_dim=min(draw(width), head_dim - 1) if kind == "mla" else None,
-    )
-    num_blocks = draw(st.integers(1, 7))
-    options = {
-        "layout": draw(st.sampled_from(LAYOUTS)),
-        "null_block": draw(st.none() | st.integers(0, num_blocks - 1)),
-    }
-    if spec.dtype.itemsize == 1:
-        shapes = [(), (spec.num_layers,), (spec.num_layers, spec.num_kv_heads)]
-        rng = np.random.default_rng(draw(st.integers(0, 99)))
-        for name in ["k_scale"] if kind == "mla" else ["k_scale", "v_scale"]:
-            options[name] = np.exp(rng.normal(0, 3, draw(st.sampled_from(shapes))))
-    return spec, num_blocks, options
-
-
-def draw_ids(data, dev, ids):
-    form = data.draw(st.sampled_from(["list", "numpy", "device", "strided"]))
-    array = np.array(ids, data.draw(st.sampled_from(["int32", "int64"])))
-    if form == "strided":
-        return put(dev, np.repeat(array[::-1], 3))[::-3]
-    return ids if form == "list" else array if form == "numpy" else put(dev, array)
-
-
-def draw_rows(data, dev, array):
-    """The same rows, as they are or as a view with gaps on every axis."""
-    if data.draw(st.booleans()):
-        return put(dev, array) if data.draw(st.booleans()) else array
-    gap = data.draw(st.sampled_from([1, 2, 8]))
-    wide = np.pad(array.view(f"u{array.itemsize}"), [(0, 0), (0, 1), (gap, gap)]).view(array.dtype)
-    return put(dev, wide.transpose(1, 0, 2)).transpose(1, 0, 2)[:, :-1, gap:-gap]
+from .helpers import PACKINGS, caches, draw_ids, draw_rows
 
 
 @given(caches(), st.data())
@@ -196,14 +152,6 @@ def test_vector_width_follows_every_pointer(dev, s, head_dim):
         after = [k, v, model.keys[0], model.values[0], k, v]
         for frame, array, at in zip(frames, after, offsets, strict=True):
             assert_same(frame, framed(array, at))
-
-
-PACKINGS = {
-    "[2, P, ...]": (lambda p, a, b, d: (2, p, a, b, d), lambda x: (x[0], x[1])),
-    "[P, 2, ...]": (lambda p, a, b, d: (p, 2, a, b, d), lambda x: (x[:, 0], x[:, 1])),
-    "last axis": (lambda p, a, b, d: (p, a, b, 2 * d), lambda x: (x[..., :32], x[..., 32:])),
-    "reversed": (lambda p, a, b, d: (2, p, a, b, d), lambda x: (x[0, ::-1], x[1, :, ::-1, ::-1])),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -31,6 +31,11 @@ def numbered(number, blocks):
     return [1000 + number] * (blocks * N + 1)
 
 
+def random_prompts(count):
+    rng = np.random.default_rng(0)
+    return [prompt("".join(rng.choice(list("abc"), rng.integers(1, 6)))) for _ in range(count)]
+
+
 def kv_of(spec, tokens, weights):
     """Random bits, as [tokens, layers, K or V, heads, head size].
 

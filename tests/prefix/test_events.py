@@ -4,13 +4,12 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
 
 import kvcuda as kv
 from kvcuda.prefix._events import EventOptions
 
-from .helpers import PATIENCE, SPEC, Engine, N, numbered, prompt
+from .helpers import PATIENCE, SPEC, Engine, N, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
 
 zmq = pytest.importorskip("zmq")
@@ -33,11 +32,6 @@ from .router import (  # noqa: E402
 @pytest.fixture
 def address():
     return free_address()
-
-
-def random_prompts(count):
-    rng = np.random.default_rng(0)
-    return [prompt("".join(rng.choice(list("abc"), rng.integers(1, 6)))) for _ in range(count)]
 
 
 def new_prefix(host, events):

@@ -10,7 +10,6 @@ from benchmarks.mooncake_cluster import master_path
 from kvcuda.cli._mooncake import check_mooncake
 from kvcuda.stores._mooncake import bindings
 
-from ..examples.test_generate import tiny  # noqa: F401
 from ..helpers import ROOT, run_python
 from ..marks import long
 
@@ -78,7 +77,7 @@ def test_a_fault_in_mid_load_costs_a_miss_and_the_store_is_used_again(play, vict
     play("a_fault_in_mid_load", victims, int(number))
 
 
-def test_generate_reuses_another_processs_prompt(play, tiny):  # noqa: F811
+def test_generate_reuses_another_processs_prompt(play, tiny):
     play("generate_reuses_another_processs_prompt", str(tiny))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ..stores.dict_store import DictStore, eventually
-from .helpers import Engine, N, numbered, prompt
+from .helpers import Engine, N, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
 
 pytest.importorskip("zmq")
@@ -10,7 +10,6 @@ pytest.importorskip("msgspec")
 from kvcuda.prefix import _storage_events
 
 from .router import AllBlocksCleared, Router, events_of, free_address
-from .test_events import random_prompts
 
 
 @pytest.fixture
