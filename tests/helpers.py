@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,14 @@ def cache_pair(dev, spec=SPEC, num_blocks=4, fill=canary, **options):
 def assert_cache(cache, model, any_nan=False):
     for ours, theirs in zip(arrays_of(cache), arrays_of(model), strict=True):
         assert_same(ours, theirs, any_nan)
+
+
+def eventually(condition, patience=20):
+    """Wait for `condition()` to be true, and fail after `patience` seconds."""
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.001)
 
 
 def run_python(*args, env=(), path=""):

@@ -6,15 +6,19 @@ The standard library's count too.
 
 import faulthandler
 import sys
-import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
+
+from .. import helpers
 
 PATIENCE = 60  # Seconds that only a hang takes.
 TESTS = str(Path(__file__).parents[1])
 
 stderr = 2  # Where the stacks of a hang go.
+
+eventually = partial(helpers.eventually, patience=PATIENCE / 6)
 
 
 class Interrupt(BaseException):
@@ -113,10 +117,3 @@ def sweep(make_world, scenario, most):
     assert outcomes.total() or not points
     print(f"of {len(points)} points: {dict(outcomes)}")
     return outcomes
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE / 6
-    while not condition():
-        assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.001)

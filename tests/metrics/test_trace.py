@@ -1,14 +1,13 @@
 """NVTX ranges and logging."""
 
 import logging
-import time
 
 import pytest
 
 import kvcuda as kv
 from kvcuda.core._warn import WarnOnce
 
-from ..helpers import run_python, run_script
+from ..helpers import eventually, run_python, run_script
 
 LEASE = """
     import sys, kvcuda as kv
@@ -97,9 +96,7 @@ def test_slots_log_their_size_and_a_failed_prefetch(host, caplog):
         cache.grow(3)
         cache.shrink(1)
         cache.prefetch(["gone"])
-        deadline = time.monotonic() + 30
-        while not cache.stats.prefetches and time.monotonic() < deadline:
-            time.sleep(0.001)
+        eventually(lambda: cache.stats.prefetches)
     assert caplog.messages == [
         'made SlotCache(2, 16, device=Device("cpu")) with 0 host slots',
         "grew the device tier by 3 slots",

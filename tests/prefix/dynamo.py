@@ -15,7 +15,7 @@ PORT, EVENTS, REPLAY = 8090, "tcp://127.0.0.1:5557", "tcp://127.0.0.1:5558"
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
-def eventually(call, expected):
+def comes_to(call, expected):
     deadline = time.monotonic() + PATIENCE
     while (found := call()) != expected and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -53,8 +53,8 @@ class Indexer:
             return self.match(tokens)["gpu"]
 
         numbers = iter(range(10**6, 10**7))
-        eventually(register, True)
-        eventually(hears, N)
+        comes_to(register, True)
+        comes_to(hears, N)
 
     def match(self, tokens, **options):
         """Tokens that the GPU has, that it or the host has, and that any tier has."""

@@ -1,6 +1,7 @@
 """A runtime in miniature, whose KV depends on every token so far, as a model's does."""
 
 import hashlib
+import socket
 import textwrap
 import threading
 from contextlib import contextmanager
@@ -116,7 +117,20 @@ class Request:
         self.seq.close()
 
 
-class Engine:
+class Runtime:
+    """What an Engine and a Server have in common. Each owns a PrefixCache, `prefix`."""
+
+    @property
+    def hits(self):
+        """Blocks found so far on the device, the host and the disk."""
+        stats = self.prefix.stats
+        return stats.device_tokens // N, stats.host_tokens // N, stats.disk_tokens // N
+
+    def __enter__(self):
+        return self
+
+
+class Engine(Runtime):
     """A cache and its PrefixCache. Sizes are in blocks, and so are the hits that it returns."""
 
     packs = False  # The default for `packed`, so that a whole suite can run both ways.
@@ -193,15 +207,6 @@ class Engine:
     def host(self):
         return self.prefix._tiers.groups[0].host
 
-    @property
-    def hits(self):
-        """Blocks found so far on the device, the host and the disk."""
-        stats = self.prefix.stats
-        return stats.device_tokens // N, stats.host_tokens // N, stats.disk_tokens // N
-
-    def __enter__(self):
-        return self
-
     def __exit__(self, *_):
         self.prefix.close()
 
@@ -251,3 +256,8 @@ def run_child(script, folder=None, **options):
     head = "from tests.prefix.helpers import *\ns = kv.Device('cpu').stream()\n"
     script = f"{head}folder = {str(folder)!r}\n{textwrap.dedent(script)}"
     return run_python("-c", script, path=ROOT, **options)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"

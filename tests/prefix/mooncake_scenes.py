@@ -18,8 +18,8 @@ from benchmarks import shared as benchmark
 from benchmarks.mooncake_cluster import Cluster
 from kvcuda.stores import _host
 
-from ..helpers import ROOT, run_python
-from ..stores.dict_store import DictStore, eventually
+from ..helpers import ROOT, eventually, run_python
+from ..stores.dict_store import DictStore
 from .helpers import BF16, Engine, N, numbered, prompt
 from .server import FULL, STATE, Server, window
 

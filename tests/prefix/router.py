@@ -1,6 +1,5 @@
 """A cache-aware router in miniature, which refuses an event that a real one would drop."""
 
-import socket
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -42,11 +41,6 @@ class AllBlocksCleared(Event):
 
 
 Payload = tuple[float, list[BlockStored | BlockRemoved | AllBlocksCleared], int | None]
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def connect(kind, address):

@@ -12,7 +12,7 @@ import numpy as np
 
 import kvcuda as kv
 
-from .helpers import N
+from .helpers import N, Runtime
 
 FULL = kv.CacheSpec(num_layers=2, num_kv_heads=1, head_dim=8, block_size=N, dtype="bfloat16")
 STATE = kv.StateSpec(2, {"conv": ((2, 4), "bfloat16"), "ssm": ((5, 8), "float32")})
@@ -55,7 +55,7 @@ class Request:
         return next((at for at, (fed, token) in pairs if fed != token), len(self.fed))
 
 
-class Server:
+class Server(Runtime):
     """`blocks` and `host` count blocks of each group. With `pool` bytes, the groups share those."""
 
     def __init__(
@@ -256,15 +256,6 @@ class Server:
     def check(self):
         while self.checks:
             self.checks.pop(0)()
-
-    @property
-    def hits(self):
-        """Blocks found so far on the device, the host and the disk."""
-        stats = self.prefix.stats
-        return stats.device_tokens // N, stats.host_tokens // N, stats.disk_tokens // N
-
-    def __enter__(self):
-        return self
 
     def __exit__(self, kind, *_):
         self.prefix.close()

@@ -20,9 +20,8 @@ from .helpers import PATIENCE, SPEC, Engine, N, kv_of, numbered, prompt, stalled
 POLICIES = ["reuse", "lru"]
 
 
-@pytest.fixture(params=["raw", "packed"])
-def s(s, request, monkeypatch):
-    monkeypatch.setattr(Engine, "packs", request.param == "packed")
+@pytest.fixture
+def s(s, packs):
     return s
 
 

@@ -38,20 +38,9 @@ from .helpers import (
 pytestmark = pytest.mark.usefixtures("warned")
 
 
-@pytest.fixture(params=["raw", "packed"])
-def s(s, request, monkeypatch):
-    monkeypatch.setattr(Engine, "packs", request.param == "packed")
+@pytest.fixture
+def s(s, packs):
     return s
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "kv"
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
 
 
 def store(s, folder, *prompts, **options):

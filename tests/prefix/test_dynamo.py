@@ -11,7 +11,7 @@ import kvcuda as kv
 from kvcuda.prefix._events import EventOptions
 
 from ..helpers import ROOT
-from .dynamo import EVENTS, REPLAY, Indexer, eventually
+from .dynamo import EVENTS, REPLAY, Indexer, comes_to
 from .helpers import PATIENCE, Engine, N, numbered, prompt
 from .server import FULL, STATE, Server, window
 
@@ -39,10 +39,10 @@ def churn(indexer, runtime):
         runtime.prefix.flush()
         for other in prompts if turn % 10 == 9 else [tokens]:
             answers.append(in_each_tier(runtime.prefix, other))
-            eventually(lambda: indexer.match(other), answers[-1])  # noqa: B023
+            comes_to(lambda: indexer.match(other), answers[-1])  # noqa: B023
     runtime.prefix.reset("tiny@2")
     for tokens in prompts:
-        eventually(lambda: indexer.match(tokens)["disk"], 0)  # noqa: B023
+        comes_to(lambda: indexer.match(tokens)["disk"], 0)  # noqa: B023
     return answers
 
 
@@ -62,7 +62,7 @@ def groups(indexer, s, folder):
         for name in "abc", "abd", "ef":
             server.serve(prompt(name))
         for name, depth in ("ef", 2), ("abc", 2):
-            eventually(lambda: indexer.match(prompt(name))["gpu"], depth * N)  # noqa: B023
+            comes_to(lambda: indexer.match(prompt(name))["gpu"], depth * N)  # noqa: B023
 
 
 def tenants(indexer, s, folder):
@@ -92,7 +92,7 @@ def tenants(indexer, s, folder):
             (0, {"cache_salt": "carol"}),
             (0, {}),
         ):
-            eventually(lambda: indexer.match(tokens, **options)["disk"], depth * N)  # noqa: B023
+            comes_to(lambda: indexer.match(tokens, **options)["disk"], depth * N)  # noqa: B023
 
 
 def a_late_start(indexer, s, folder):
@@ -101,7 +101,7 @@ def a_late_start(indexer, s, folder):
             engine.serve(numbered(number, 3))
         indexer.follow(engine, replay_endpoint=REPLAY)
         for number in range(3):
-            eventually(lambda: indexer.match(numbered(number, 3))["gpu"], 3 * N)  # noqa: B023
+            comes_to(lambda: indexer.match(numbered(number, 3))["gpu"], 3 * N)  # noqa: B023
 
 
 def succeeds(*command):

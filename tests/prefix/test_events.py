@@ -9,7 +9,7 @@ import pytest
 import kvcuda as kv
 from kvcuda.prefix._events import EventOptions
 
-from .helpers import PATIENCE, SPEC, Engine, N, numbered, prompt, random_prompts
+from .helpers import PATIENCE, SPEC, Engine, N, free_address, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
 
 zmq = pytest.importorskip("zmq")
@@ -17,21 +17,7 @@ msgspec = pytest.importorskip("msgspec")
 
 from kvcuda.prefix import _publisher  # noqa: E402
 
-from .router import (  # noqa: E402
-    AllBlocksCleared,
-    BlockRemoved,
-    BlockStored,
-    Payload,
-    Router,
-    connect,
-    events_of,
-    free_address,
-)
-
-
-@pytest.fixture
-def address():
-    return free_address()
+from .router import AllBlocksCleared, BlockRemoved, BlockStored, Payload, Router, connect, events_of  # noqa: E402
 
 
 def new_prefix(host, events):

@@ -12,7 +12,8 @@ from kvcuda.prefix import _forget
 from kvcuda.stores import _disk_index, _writer
 from kvcuda.stores._disk import INDEX_NAME, Disk
 
-from ..stores.dict_store import DictStore, eventually
+from ..helpers import eventually
+from ..stores.dict_store import DictStore
 from .helpers import PATIENCE, Engine, N, block_files, prompt, stuck
 from .server import FULL, STATE, Server, window
 

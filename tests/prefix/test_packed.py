@@ -5,11 +5,9 @@ import logging
 import os
 import random
 import shutil
-import sqlite3
 import threading
 import weakref
 import zlib
-from contextlib import closing
 from fcntl import F_GETFL, fcntl
 from itertools import product
 from unittest.mock import Mock
@@ -22,11 +20,12 @@ from kvcuda.offload._link import Lane
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.offload._spills import Spills
 from kvcuda.stores import _host
-from kvcuda.stores._disk import INDEX_NAME, Disk
+from kvcuda.stores._disk import Disk
 from kvcuda.stores._disk_files import BlockFiles
 from kvcuda.stores._store import PACKED, RAW
 
 from ..helpers import ROOT, canary
+from ..stores.helpers import sql
 from .helpers import (
     BF16,
     PATIENCE,
@@ -79,11 +78,6 @@ def short_of_memory(monkeypatch):
     short = [False]
     monkeypatch.setattr("kvcuda.offload._host_cache.Spills", Stingy)
     return lambda now=True: short.append(now)
-
-
-def sql(folder, statement, *values):
-    with closing(sqlite3.connect(folder / INDEX_NAME, isolation_level=None)) as db:
-        return db.execute(statement, values).fetchall()
 
 
 def encodings(folder):

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import kvcuda as kv
-from kvcuda.stores import _host, _shared, _shared_calls
+from kvcuda.stores import _shared, _shared_calls
 
-from ..helpers import ROOT
-from ..stores.dict_store import DictStore, eventually
+from ..helpers import ROOT, eventually
+from ..stores.dict_store import DictStore
 from .helpers import BF16, PATIENCE, Engine, N, block_files, numbered, prompt, run_child, stuck
 from .server import FULL, STATE, Server, window
 
@@ -24,19 +24,13 @@ pytestmark = pytest.mark.usefixtures("warned")
 GROUPS = [FULL, window(6), STATE]
 
 
-@pytest.fixture(params=[False, True], ids=["raw", "packed"])
-def packs(request, monkeypatch):
-    monkeypatch.setattr(Engine, "packs", request.param)
-
-
 @pytest.fixture
 def store():
     return DictStore()
 
 
 @pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
+def small_batches(small_batches, monkeypatch):
     monkeypatch.setattr(_shared, "KEYS_PER_QUERY", 5)
 
 

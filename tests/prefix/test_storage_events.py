@@ -1,6 +1,7 @@
 import pytest
 
-from ..stores.dict_store import DictStore, eventually
+from ..helpers import eventually
+from ..stores.dict_store import DictStore
 from .helpers import Engine, N, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
 
@@ -9,12 +10,7 @@ pytest.importorskip("msgspec")
 
 from kvcuda.prefix import _storage_events
 
-from .router import AllBlocksCleared, Router, events_of, free_address
-
-
-@pytest.fixture
-def address():
-    return free_address()
+from .router import AllBlocksCleared, Router, events_of
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,11 @@
 import threading
-import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 
+from .. import helpers
 from ..helpers import assert_same
 
 MIB = 1 << 20
@@ -12,6 +13,8 @@ SLOT_BYTES = 1000
 PATIENCE = 5  # Seconds. Only a failing test waits this long.
 
 bypassing = pytest.mark.filterwarnings("ignore:all .* slots of a SlotCache are busy")
+
+eventually = partial(helpers.eventually, patience=PATIENCE)
 
 
 def content(key, nbytes=SLOT_BYTES, version=0):
@@ -46,16 +49,9 @@ class Source:
             gate.set()
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
-
-
 def prefetched(cache, keys=()):
     cache.prefetch(keys)
-    until(lambda: not cache._num_prefetchers)
+    eventually(lambda: not cache._num_prefetchers)
 
 
 def snapshot(lease, stream):

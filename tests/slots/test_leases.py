@@ -17,10 +17,10 @@ from .helpers import (
     assert_holds,
     bypassing,
     counts,
+    eventually,
     prefetched,
     resident,
     snapshot,
-    until,
     use,
 )
 
@@ -308,7 +308,7 @@ def test_a_pin_that_fails_leaves_another_threads_pin_of_the_same_key(make, sourc
     source.errors["bad"] = OSError
     with source.stalled("bad"):
         failing = spawn(cache.pin, ["a", "bad"])
-        until(lambda: "bad" in source.calls)
+        eventually(lambda: "bad" in source.calls)
         cache.pin(["a"])
     assert isinstance(failing.exception(), OSError)
     cache.clear()
@@ -319,7 +319,7 @@ def test_clear_spares_a_pin_that_is_still_loading(s, make, source, spawn):
     cache = make(1)
     with source.stalled("a"):
         pinning = spawn(cache.pin, ["a"])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         cache.clear()
     pinning.result()
     assert (use(cache, ["a"], s), source.calls, cache.shrink(1)) == ([0], ["a"], 0)
@@ -338,7 +338,7 @@ def test_clear_discards_prefetches_both_queued_and_loading(s, make, source):
     cache = make(2, host_slots=2, load_threads=1)
     with source.stalled("a"):
         cache.prefetch(["a", "b"])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         source.version = 1
         cache.clear()
     prefetched(cache)

@@ -19,10 +19,10 @@ from .helpers import (
     assert_holds,
     bypassing,
     counts,
+    eventually,
     prefetched,
     resident,
     snapshot,
-    until,
     use,
 )
 
@@ -39,7 +39,7 @@ def test_a_slow_load_holds_up_no_other_key(dev, s, make, source, spawn):
     cache = make(3)
     with source.stalled("slow"):
         slow = spawn(use, cache, ["slow"], dev.stream())
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         assert [use(cache, [key], s) for key in "aabc"] == [[1], [1], [2], [1]]
     assert slow.result() == [0]
 
@@ -48,7 +48,7 @@ def test_two_threads_that_miss_on_one_key_share_a_load(dev, make, source, spawn)
     cache = make(2)
     with source.stalled("a"):
         users = [spawn(use, cache, ["a"], dev.stream()) for _ in range(2)]
-        until(lambda: counts(cache) == (1, 1, 0))
+        eventually(lambda: counts(cache) == (1, 1, 0))
         assert not any(user.done() for user in users)
     assert [user.result() for user in users] == [[0], [0]]
     assert source.calls == ["a"]
@@ -60,7 +60,7 @@ def test_a_second_stream_waits_for_a_copy_that_is_still_queued(dev, s, make, sou
     use(cache, ["old"], s)
     with hold(cache._loader.stream):
         getattr(cache, first)(["a"], **{"stream": s} if first == "lease" else {})
-        until(lambda: "a" in cache)
+        eventually(lambda: "a" in cache)
         with cache.lease(["a"], stream=other) as lease:
             copies = snapshot(lease, other)
         assert not other.record().done()
@@ -73,7 +73,7 @@ def test_a_loading_slot_is_left_alone(s, make, source):
     cache = make(1, 2 * MIB)
     with source.stalled("a"):
         cache.prefetch(["a"])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         assert (use(cache, ["b"], s), cache.shrink(1)) == ([-1], 0)
         cache.clear()
         assert (use(cache, ["b"], s), cache.shrink(1)) == ([-1], 0)
@@ -95,7 +95,7 @@ def test_staging_is_bounded_when_copies_fall_behind(s, make, source, spawn):
     cache = make(6, 2 * MIB, load_threads=1)
     with hold(cache._loader.stream):
         leases = spawn(lambda: [cache.lease([key], stream=s) for key in range(6)])
-        until(lambda: len(source.calls) == 3)
+        eventually(lambda: len(source.calls) == 3)
         time.sleep(0.05)
         assert len(source.calls) == 3
     assert_holds([snapshot(lease, s)[0] for lease in leases.result()], range(6))
@@ -125,9 +125,9 @@ def test_an_error_reaches_everyone_who_waits_for_that_load(dev, s, make, source,
     source.errors["a"] = KeyError
     with source.stalled("a"):
         cache.prefetch(["a"])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         users = [spawn(use, cache, ["a"], dev.stream()) for _ in range(2)]
-        until(lambda: cache.stats.hits == 2)
+        eventually(lambda: cache.stats.hits == 2)
     assert [type(user.exception()) for user in users] == [KeyError, KeyError]
     source.errors.clear()
     assert use(cache, ["a"], s) == [0]
@@ -139,7 +139,7 @@ def test_a_failed_lease_leaves_none_of_its_loads_running(s, make, source, spawn)
     with source.stalled("slow"):
         with source.stalled("bad"):
             user = spawn(use, cache, ["bad", "slow"], s)
-            until(lambda: len(source.calls) == 2)
+            eventually(lambda: len(source.calls) == 2)
         with pytest.raises(TimeoutError):
             user.exception(0.05)
     assert isinstance(user.exception(), OSError)
@@ -156,7 +156,7 @@ def test_an_interrupt_in_a_load_costs_no_slot(s, make, source, call):
 
     with pytest.raises(KeyboardInterrupt):
         getattr(cache, call)(["a", "b"])
-    until(recovered)
+    eventually(recovered)
     assert resident(cache, "abcd") == "cd"
 
 
@@ -191,7 +191,7 @@ def test_prefetch_returns_at_once_and_turns_misses_into_hits(s, make, source):
     cache = make(3)
     with source.stalled("a", "b"):
         cache.prefetch(["a", "b", "a"])
-        until(lambda: len(source.calls) == 2)  # They overlap.
+        eventually(lambda: len(source.calls) == 2)  # They overlap.
     prefetched(cache, ["a"])
     use(cache, ["a", "b"], s)
     assert replace(cache.stats, wait_seconds=0) == kv.SlotStats(2, 0, 0, 2, 0, 0)
@@ -203,7 +203,7 @@ def test_a_miss_overtakes_prefetches(s, make, source, load_threads):
     cache = make(8, load_threads=load_threads)
     with source.stalled("a"):
         cache.prefetch(list("abcd"))
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         use(cache, ["x", "c"], s)
         assert sorted(source.calls) == ["a", "c", "x"]
     prefetched(cache)
@@ -221,7 +221,7 @@ def test_a_miss_has_at_most_one_prefetched_copy_ahead_of_it(s, make, source, mon
     monkeypatch.setattr(_tier.Tier, "array", array)
     with hold(cache._loader.stream):
         cache.prefetch(list("abcd"))
-        until(lambda: len(source.calls) == 4 and queued)
+        eventually(lambda: len(source.calls) == 4 and queued)
         time.sleep(0.05)
         with cache.lease(["x"], stream=s) as lease:
             assert queued[1:] == lease.slots
@@ -247,7 +247,7 @@ def test_a_backlog_of_prefetches_drops_its_oldest(make, source):
     cache = make(2, load_threads=1)
     with source.stalled(0):
         cache.prefetch([0])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         for key in range(1, 50):
             cache.prefetch([key])
     prefetched(cache)

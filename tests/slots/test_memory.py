@@ -15,9 +15,9 @@ from .helpers import (
     assert_all_usable,
     assert_holds,
     bypassing,
+    eventually,
     resident,
     snapshot,
-    until,
     use,
 )
 
@@ -157,9 +157,9 @@ def test_close_waits_for_a_prefetch_and_drops_the_rest(make, source, spawn):
     cache = make(2, load_threads=1)
     with source.stalled("a"):
         cache.prefetch(["a", "b"])
-        until(lambda: source.calls)
+        eventually(lambda: source.calls)
         closing = spawn(cache.close)
-        until(lambda: cache._closed)
+        eventually(lambda: cache._closed)
         assert not closing.done()
     closing.result()
     assert source.calls == ["a"]
@@ -169,7 +169,7 @@ def test_calls_that_are_loading_when_the_cache_closes(s, make, source, spawn):
     cache = make(2)
     with source.stalled("a", "b"):
         user, pinning = spawn(use, cache, ["a"], s), spawn(cache.pin, ["b"])
-        until(lambda: len(source.calls) == 2)
+        eventually(lambda: len(source.calls) == 2)
         cache.close()
     assert user.result() in ([0], [1])
     assert "closed" in str(pinning.exception())

@@ -1,9 +1,5 @@
 """A shared store in a dict, whose faults a test chooses."""
 
-import time
-
-from ..prefix.helpers import PATIENCE
-
 
 class DictStore:
     """`faults[method]` runs before each call of that method. `calls` lists them with their keys."""
@@ -33,10 +29,3 @@ class DictStore:
     def _enter(self, method, keys):
         self.calls.append((method, keys))
         self.faults.get(method, int)()
-
-
-def eventually(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
-    while not condition():
-        assert time.monotonic() < deadline, "it never came about"
-        time.sleep(0.01)

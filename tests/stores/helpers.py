@@ -64,9 +64,9 @@ def on_disk(folder):
     return sum(path.stat().st_size for path in (folder / BLOCKS_NAME).glob("*.kv"))
 
 
-def sql(folder, statement):
+def sql(folder, statement, *values):
     with closing(sqlite3.connect(folder / INDEX_NAME, isolation_level=None)) as db:
-        return db.execute(statement).fetchall()
+        return db.execute(statement, values).fetchall()
 
 
 @contextmanager

@@ -8,12 +8,14 @@ import signal
 import time
 import traceback
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 import kvcuda as kv
 
+from .. import helpers
 from ..helpers import bits, noise
 
 SECRET = "a secret for the tests only"
@@ -23,17 +25,12 @@ TCP = {"UCX_TLS": "tcp,self,cuda_copy"}  # NIXL insists on the last where there 
 SLOTS = 32
 AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 
+eventually = partial(helpers.eventually, patience=PATIENCE)
+
 
 def staging_for(blocks, spec=MODEL):
     """Staging whose parcels hold so many whole blocks."""
     return int(blocks * spec.block_bytes) * SLOTS
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)
 
 
 class Outcome(NamedTuple):

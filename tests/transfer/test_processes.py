@@ -40,6 +40,15 @@ def assert_works(sender, receiver, request=99):
     assert receiver.wrong_blocks() == []
 
 
+def freeze_after_a_write(q, d):
+    """Its parcels then lie in their slots, unannounced, while another sender writes."""
+    q.connect(d.get("address"))
+    q.freeze_after_write()
+    q.send(2, [0], "d")
+    d.recv(2, [1], "q")
+    eventually(q.is_frozen)
+
+
 def freeze_after_three_and_a_half_blocks(p, d, **options):
     p.connect(d.get("address"))
     assert_works(p, d, 98)  # The first write is slow, since it connects.
@@ -116,12 +125,7 @@ def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote
     time.sleep(1)  # Time alone frees nothing.
     assert d.get("staging_in_use")
 
-    # Another sender's parcels lie in their slots, unannounced, while the first one writes.
-    q.connect(d.get("address"))
-    q.freeze_after_write()
-    q.send(2, [0], "d")
-    d.recv(2, [1], "q")
-    eventually(q.is_frozen)
+    freeze_after_a_write(q, d)
     p.resume()
     assert "'d' gave up: cancelled" in p.finish(1).message
     p.settle()
@@ -146,11 +150,7 @@ def test_a_late_write_into_a_reused_slot_is_noticed_and_the_parcel_resent(remote
     assert "lost 'p'" in d.finish(1).message
     d.settle()
 
-    q.connect(d.get("address"))
-    q.freeze_after_write()
-    q.send(2, [0], "d")
-    d.recv(2, [1], "q")
-    eventually(q.is_frozen)
+    freeze_after_a_write(q, d)
     p.resume()
     assert p.finish(1).status == "failed"
     p.settle()
