@@ -18,8 +18,8 @@ PYTHONS ?= python3.11 python3.12 python3.13
 CUDA_PYTHONS ?= 12.9.4 13.*
 DIST_TESTS ?= $(patsubst %,tests/core/test_%.py,process dlpack) \
 	$(patsubst %,tests/paged/test_%.py,convert store table) \
-	$(patsubst %,tests/offload/test_%.py,mover parcel) \
-	tests/prefix/test_packed.py tests/slots/test_leases.py
+	$(patsubst %,tests/offload/test_%.py,mover order host_cache parcel) \
+	$(patsubst %,tests/prefix/test_%.py,packed packed_disk) tests/slots/test_leases.py
 
 .PHONY: demo test test-long lint ptx check-ptx dist check-dist clean
 .NOTPARALLEL:

@@ -12,7 +12,9 @@ from .tiny_models import write_gpt_neo, write_llama
 from .turns import Turns
 
 # So that their assertions show values, as those of a test do.
-pytest.register_assert_rewrite("tests.examples.helpers", "tests.offload.helpers")
+pytest.register_assert_rewrite(
+    "tests.examples.helpers", "tests.offload.helpers", "tests.transfer.processes"
+)
 
 # Streams share 8 hardware queues by default, so a held stream could stall an unrelated one.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -36,3 +36,9 @@ def small_batches(monkeypatch):
 @pytest.fixture
 def address():
     return free_address()
+
+
+@pytest.fixture
+def packing(monkeypatch, warned):
+    """Engines pack, and a warning that the test does not expect fails it."""
+    monkeypatch.setattr(Engine, "packs", True)

@@ -261,3 +261,13 @@ def run_child(script, folder=None, **options):
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def fill_disk(s, folder, *prompts, **options):
+    with Engine(s, disk=folder, **options) as engine:
+        for tokens in prompts:
+            engine.serve(tokens)
+
+
+def disk_usage(folder):
+    return sum(path.stat().st_size for path in block_files(folder)) / stored_bytes()

@@ -2,7 +2,10 @@ import contextlib
 
 import pytest
 
-from .helpers import TCP, Rank, Remote
+import kvcuda as kv
+from kvcuda.testing import hold
+
+from .helpers import MODEL, PATIENCE, TCP, Rank, Remote
 
 
 @pytest.fixture
@@ -48,3 +51,18 @@ def remote(dev, stack):
         return made
 
     return make
+
+
+@pytest.fixture
+def unpacking(dev):
+    """A context in which unpacking is queued, but stuck behind a retrieve."""
+    stream, cache = dev.stream(), kv.PagedCache(MODEL, 1, device=dev)
+
+    @contextlib.contextmanager
+    def stall():
+        with hold(stream, PATIENCE):
+            kv.Mover(cache, host).retrieve([0], [0], stream=stream)
+            yield
+
+    with kv.HostCache(MODEL, 1, device=dev) as host:
+        yield stall()

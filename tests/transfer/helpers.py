@@ -27,6 +27,8 @@ AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 
 eventually = partial(helpers.eventually, patience=PATIENCE)
 
+MOMENT = 0.15  # Long enough for what must not happen to happen.
+
 
 def staging_for(blocks, spec=MODEL):
     """Staging whose parcels hold so many whole blocks."""
@@ -298,3 +300,7 @@ class Remote:
         self._pipe.close()
         self.process.join(PATIENCE)
         return self.process.exitcode
+
+
+def wait_for_unpack(rank, request):
+    eventually(lambda: rank.sessions[request]._job.legs[0].link_bytes)
