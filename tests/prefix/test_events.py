@@ -4,13 +4,12 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
 
 import kvcuda as kv
 from kvcuda.prefix._events import EventOptions
 
-from .helpers import PATIENCE, SPEC, Engine, N, numbered, prompt
+from .helpers import PATIENCE, SPEC, Engine, N, free_address, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
 
 zmq = pytest.importorskip("zmq")
@@ -18,26 +17,7 @@ msgspec = pytest.importorskip("msgspec")
 
 from kvcuda.prefix import _publisher  # noqa: E402
 
-from .router import (  # noqa: E402
-    AllBlocksCleared,
-    BlockRemoved,
-    BlockStored,
-    Payload,
-    Router,
-    connect,
-    events_of,
-    free_address,
-)
-
-
-@pytest.fixture
-def address():
-    return free_address()
-
-
-def random_prompts(count):
-    rng = np.random.default_rng(0)
-    return [prompt("".join(rng.choice(list("abc"), rng.integers(1, 6)))) for _ in range(count)]
+from .router import AllBlocksCleared, BlockRemoved, BlockStored, Payload, Router, connect, events_of  # noqa: E402
 
 
 def new_prefix(host, events):

@@ -12,7 +12,6 @@ from kvcuda.stores._mooncake import bindings
 
 from ..helpers import ROOT, run_python
 from ..marks import long
-from ..test_examples import tiny  # noqa: F401
 
 needs_mooncake = pytest.mark.skipif(not master_path(), reason="needs the mooncake extra")
 
@@ -78,7 +77,7 @@ def test_a_fault_in_mid_load_costs_a_miss_and_the_store_is_used_again(play, vict
     play("a_fault_in_mid_load", victims, int(number))
 
 
-def test_generate_reuses_another_processs_prompt(play, tiny):  # noqa: F811
+def test_generate_reuses_another_processs_prompt(play, tiny):
     play("generate_reuses_another_processs_prompt", str(tiny))
 
 

@@ -12,21 +12,16 @@ import numpy as np
 import pytest
 
 import kvcuda as kv
-from kvcuda.stores import _host, _shared, _shared_calls
+from kvcuda.stores import _shared, _shared_calls
 
-from ..helpers import ROOT
+from ..helpers import ROOT, eventually
+from ..stores.dict_store import DictStore
 from .helpers import BF16, PATIENCE, Engine, N, block_files, numbered, prompt, run_child, stuck
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 pytestmark = pytest.mark.usefixtures("warned")
 
 GROUPS = [FULL, window(6), STATE]
-
-
-@pytest.fixture(params=[False, True], ids=["raw", "packed"])
-def packs(request, monkeypatch):
-    monkeypatch.setattr(Engine, "packs", request.param)
 
 
 @pytest.fixture
@@ -35,8 +30,7 @@ def store():
 
 
 @pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr(_host, "MAX_BATCH_BLOCKS", 2)
+def small_batches(small_batches, monkeypatch):
     monkeypatch.setattr(_shared, "KEYS_PER_QUERY", 5)
 
 
@@ -384,7 +378,7 @@ def test_flush_and_close_wait_for_a_slow_save_but_not_for_ever(s, store, warned)
 def test_a_process_exits_while_its_store_hangs():
     script = """
         import threading
-        from tests.prefix.stores import DictStore
+        from tests.stores.dict_store import DictStore
         store = DictStore()
         store.faults["save"] = threading.Event().wait
         engine = Engine(s, shared=store, shared_timeout=0.05)

@@ -1,21 +1,16 @@
 import pytest
 
-from .helpers import Engine, N, numbered, prompt
+from ..helpers import eventually
+from ..stores.dict_store import DictStore
+from .helpers import Engine, N, numbered, prompt, random_prompts
 from .server import FULL, STATE, Server, window
-from .stores import DictStore, eventually
 
 pytest.importorskip("zmq")
 pytest.importorskip("msgspec")
 
 from kvcuda.prefix import _storage_events
 
-from .router import AllBlocksCleared, Router, events_of, free_address
-from .test_events import random_prompts
-
-
-@pytest.fixture
-def address():
-    return free_address()
+from .router import AllBlocksCleared, Router, events_of
 
 
 @pytest.fixture(autouse=True)
