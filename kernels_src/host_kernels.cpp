@@ -15,6 +15,7 @@
 #include "gather_scaled.cu"
 #include "nvfp4.cu"
 #include "pack_blocks.cu"
+#include "rope_raw.cu"
 #include "rotate_any.cu"
 #include "rotate_e4m3.cu"
 #include "rotate_raw.cu"

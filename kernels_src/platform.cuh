@@ -147,6 +147,8 @@ struct Index {
   uint32_t low, high;
   bool wide;
 
+  Index() = default;
+
   INLINE Index(const char* address, uint32_t bytes) : wide(bytes == 8) {
     const Vector halves = load(address, wide ? 8 : 4);
     low = halves.word[0];

@@ -200,9 +200,16 @@ INLINE void write_encoded(const HeadArgs& args, QuadColumns columns, const Quads
 // A lane takes `kHeads` heads. Without `rotates`, the call is a plain store.
 template <int kHeads>
 INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
-                        uint32_t cache_format) {
-  // The addresses of the first trip are worked out while the producer runs.
+                        uint32_t cache_format, bool may_normalise = true) {
+  // A plain store works out its addresses while its producer runs. A rotation starts only as its
+  // producer ends, so it asks for the position first, and works them out while that comes.
   const Share share(args, kHeads);
+  Index position;
+  if (rotates) {
+    if (share.token >= args.num_tokens) return;
+    wait_for_producer();
+    position = Index(args.positions, share.token);
+  }
   const HeadPart& part = args.parts[share.kind];
   const bool is_query = rotates && share.kind == QUERIES;
   const QuadColumns columns(args, part, share.lane, rotates);
@@ -212,25 +219,24 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
   char* scales = share.in_first_slot(part.scales);
   Norm norm(part, columns, row_format);
   Rope rope(args, part, columns);
-  const char* position = address_of(args.positions, share.token);
   const char* slot = address_of(args.slots, share.token);
   const auto has_head = [&](uint32_t i) -> bool {
     return columns.active & (share.nth_head(i) < part.heads);
   };
-  uint64_t ready = bits_of(slot, row.low, row.high);
-  if (rotates) ready |= bits_of(position, norm.addresses.low, norm.addresses.high);
-  EXIT_IF_NULL(share.token < args.num_tokens ? ready : 0);
-  wait_for_producer();
-  if (!rotates) release_consumer();
+  if (!rotates) {
+    EXIT_IF_NULL(share.token < args.num_tokens ? bits_of(slot, row.low, row.high) : 0);
+    wait_for_producer();
+    release_consumer();
+    position = Index(args.slots, slot);  // Its slot passes for a position.
+  }
 
   // The first trip to memory fetches all but the angles, which need the position.
-  const Index first_index(rotates ? args.positions : args.slots, rotates ? position : slot);
   Quads heads[kHeads];
   repeat<kHeads>([&](int i) {
     heads[i] = row.read(has_head(i));
     row.advance(share.head_step * part.row_head_stride_bytes);
   });
-  const Destination to = {first_index, rotates ? Index(args.slots, slot) : first_index};
+  const Destination to = {position, rotates ? Index(args.slots, slot) : position};
   StaticScales static_scales[kHeads];
   if (has_static_scale(cache_format)) {
     repeat<kHeads>([&](int i) {
@@ -238,7 +244,7 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
     });
   }
   if (rotates) {
-    norm.load_weight(part, columns);
+    if (may_normalise) norm.load_weight(part, columns);
     // This exit is never taken. It keeps ptxas from moving loads to the second trip.
     EXIT_IF_NULL(rope.addresses() | args.num_positions);
     rope.load_angles(args, to.position);
@@ -249,7 +255,7 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
   values.advance(slot_offset(part.values, is_query ? share.token : to.slot.low, to.page(args)));
   scales += slot_offset(part.scales, to.slot.low, to.page(args));
   // Each step rounds to the rows' format, as separate kernels would.
-  if (rotates && part.weight) norm.apply(args, part, row_format, heads);
+  if (rotates && may_normalise && part.weight) norm.apply(args, part, row_format, heads);
   if (rotates && part.rotated) {
     if (args.interleaved) repeat<kHeads>([&](int i) { rope.apply(true, row_format, heads[i]); });
     else repeat<kHeads>([&](int i) { rope.apply(false, row_format, heads[i]); });

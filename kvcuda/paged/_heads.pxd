@@ -24,6 +24,7 @@ cdef class Heads:
     # Kernels, as `launch` takes them. The lists have the specialised ones, by row format.
     cdef list stores, rotations
     cdef tuple any_format, any_head, gathers
+    cdef object without_norm  # None unless the pages are float16 or bfloat16.
 
     cdef int store(self, int index, View k, View v, View slots, Stream stream) except -1
     cdef int rotate_and_store(
@@ -37,5 +38,6 @@ cdef class Heads:
         self, HeadArgs* args, HeadLayer layer, int64_t row_bits, int quads
     ) noexcept
     cdef int launch(
-        self, HeadArgs* args, tuple kernels, int64_t lanes, Stream stream, tuple written, tuple read
+        self, HeadArgs* args, tuple kernels, int64_t lanes, Stream stream, tuple written,
+        tuple read, without_norm=*,
     ) except -1

@@ -48,6 +48,7 @@ cdef enum:
     # two heads share a lane's angles and addresses, and then four.
     TWO_HEADS_WARPS = 3072
     FOUR_HEADS_WARPS = 12288
+    NO_NORM_WARPS = 1024  # From here on, a kernel that has no norm takes four heads.
 
 
 cdef list find_specialised(dict kernels, str verb, uint32_t page_format):
@@ -117,6 +118,7 @@ cdef class Heads:
         kernels = first.pool.timeline.backend.kernels
         self.stores = find_specialised(kernels, "store", self.page_format)
         self.rotations = find_specialised(kernels, "rotate", self.page_format)
+        self.without_norm = kernels.get(f"rope_{FORMAT_NAMES.get(self.page_format)}_raw")
         self.any_format, self.any_head = (kernels["rotate_any"],), (kernels["store_elements"],)
         self.gathers = (kernels["gather_scaled"],)
         self.args.faults, self.args.null_block = <Faults*>faults.data, null_block
@@ -178,15 +180,17 @@ cdef class Heads:
         table_bits |= describe_weight(keys, rotation.k_weight)
 
         cdef int64_t lanes = lanes_for(widest(&args))
-        kernels = self.rotations[args.row_format] or self.any_format
+        kernels, without_norm = self.rotations[args.row_format] or self.any_format, None
         if table_bits % TABLE_VECTOR_BYTES or not self.fits_lanes(&args, layer, row_bits, 1):
             kernels, lanes = self.any_head, WARP_LANES
+        elif args.cache_format == RAW and not (queries.weight or keys.weight):
+            without_norm = self.without_norm
         read = (
             k, v, slots, self.k_scales, self.v_scales, rotation.positions, cos_sin,
             rotation.q_weight, rotation.k_weight,
         )
         written = (*layer.arrays, self.faults, q)
-        return self.launch(&args, kernels, lanes, stream, written, read)
+        return self.launch(&args, kernels, lanes, stream, written, read, without_norm)
 
     cdef int gather(self, int index, View k, View v, View slots, Stream stream) except -1:
         """From scaled pages."""
@@ -230,9 +234,13 @@ cdef class Heads:
         )
 
     cdef int launch(
-        self, HeadArgs* args, tuple kernels, int64_t lanes, Stream stream, tuple written, tuple read
+        self, HeadArgs* args, tuple kernels, int64_t lanes, Stream stream, tuple written,
+        tuple read, without_norm=None,
     ) except -1:
-        """Give each head at least `lanes` lanes. A lane of `kernels[i]` takes 2**i heads."""
+        """Give each head at least `lanes` lanes. A lane of `kernels[i]` takes 2**i heads.
+
+        `without_norm` is a kernel whose lanes take four, if the call can use it.
+        """
         cdef int64_t tokens = args.num_tokens, heads = 0, token_warps = 0
         cdef int kind
         while 1 << args.lane_bits < lanes:
@@ -243,6 +251,9 @@ cdef class Heads:
         cdef int64_t warps = tokens * heads // side_by_side
         cdef int size = (warps >= TWO_HEADS_WARPS) + (warps >= FOUR_HEADS_WARPS)
         size = min(size, len(kernels) - 1)
+        kernel = kernels[size]
+        if without_norm is not None and warps >= NO_NORM_WARPS:
+            kernel, size = without_norm, 2
         cdef int64_t warp_heads = side_by_side << size
         for kind in range(3):
             args.first_warps[kind] = token_warps
@@ -253,7 +264,7 @@ cdef class Heads:
             raise ValueError(f"slots has {tokens:,} entries, but one call takes {most:,}")
         args.token_warps = make_divisor(token_warps)
         threads = min(tokens, <int64_t>BLOCK_TOKENS) * WARP_LANES
-        command = new_launch(kernels[size], args, sizeof(HeadArgs), blocks, threads)
+        command = new_launch(kernel, args, sizeof(HeadArgs), blocks, threads)
         command.overlap = True
         stream.submit(&command, written, read)
         return 0

@@ -158,6 +158,16 @@ def test_large_launches_equal_the_reference(dev, dtype, tokens):
     check_against_the_reference(dev, (spec, 62, options), *arguments, k_weight=weight)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rotated", "interleaved"), [("bfloat16", 128, False), ("float16", 64, True)]
+)
+def test_a_launch_without_a_norm_equals_the_reference(dev, dtype, rotated, interleaved):
+    """From this size on it has a kernel of its own."""
+    spec, slots = kv.CacheSpec(1, 5, 128, 16, dtype), [*range(95, 10, -1), -1]
+    arguments = *projections(len(slots), spec, 15, dtype), slots, angle_table(rotated), np.asarray
+    check_against_the_reference(dev, (spec, 6, {}), *arguments, interleaved=interleaved)
+
+
 @pytest.mark.parametrize("width", [4, 8])
 @pytest.mark.parametrize(
     ("interleaved", "expected"), [(False, [-3, 2, 1, 4]), (True, [-2, 1, 3, 4])]
