@@ -94,7 +94,8 @@ def test_a_wrapper_reads_the_cache_between_steps(dev, backend):
     for seed in range(3):
         k, v = rows(2, SPEC, seed=seed)
         layer = store(*layer, k, v, np.array([5, 20]))
-        assert_same(kv.PagedCache.wrap([layer[0]], [layer[1]]).gather(0, [5, 20])[1], v)
+        capsules = ([array.block_until_ready().__dlpack__()] for array in layer)
+        assert_same(kv.PagedCache.wrap(*capsules).gather(0, [5, 20])[1], v)
         dev.synchronize()
     assert addresses(layer) == before
 
