@@ -13,10 +13,10 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import ArrayLike
 
-from .core._device import Device
+from .core._device import Device, timeline_of
 from .core._integers import read_int
 from .core._ndarray import asarray, ndarray
-from .core._stream import Stream
+from .core._stream import Stream, refuse_capture
 from .paged._cache import PagedCache
 from .paged._format import NVFP4_DTYPE
 from .paged._layouts import axes_of
@@ -218,7 +218,7 @@ def _launch(
 
 def _is_capturing(device: Device, stream: Any) -> bool:
     try:
-        device._timeline.resolve(stream)._refuse_capture("dropping a wrapper")
+        refuse_capture(timeline_of(device).resolve(stream), "dropping a wrapper")
     except RuntimeError:
         return True
     return False

@@ -1,29 +1,37 @@
-"""Which idle slot to evict. The ledger says which ones may be."""
+"""Which idle block to evict. The manager says which ones may be."""
 
 cimport cython
 from cython.operator cimport dereference
 from libc.stdlib cimport calloc, free
 
-from ._returns cimport MAX_LABELS, RANK, RANKS, SIZES, Returns, bucket_of, leading_zeros
+from ._reuse_model cimport (
+    FREQUENCIES,
+    FREQUENCY,
+    MAX_LABELS,
+    SIZES,
+    ReuseModel,
+    bucket_of,
+    leading_zeros,
+)
 
 POLICIES = ("reuse", "lru")
 LABEL_LIMIT = MAX_LABELS  # For Python.
 
 cdef enum:
-    WAYS = 8  # Evicted keys that are remembered, for each slot.
+    WAYS = 8  # Evicted keys that are remembered, for each block.
     COHORT_MASK = 1023  # Above the number of any cohort.
 
 cdef double DECAY = 0.957  # Each time the cache turns over, so that counts halve in 16 turns.
 
 
-cdef Policy new_policy(name, int64_t capacity):
+cdef EvictionPolicy new_policy(name, int64_t capacity):
     if not isinstance(name, str) or name not in POLICIES:
         raise ValueError(f'policy must be "reuse" or "lru", not {name!r}')
-    return Policy() if name == "lru" else Reuse(capacity)
+    return EvictionPolicy() if name == "lru" else ReusePolicy(capacity)
 
 
-cdef class Policy:
-    """Least recently used. A slot's use changes only while it is not a candidate."""
+cdef class EvictionPolicy:
+    """Least recently used. A block's use changes only while it is not a candidate."""
 
     def __cinit__(self):
         self.candidates.resize(1)
@@ -42,45 +50,45 @@ cdef class Policy:
             )
         return self.labels.setdefault(label, len(self.labels) + 1)
 
-    cdef void admit(self, int32_t slot, uint64_t key_hash) noexcept:
-        """The slot has a new key."""
-        self.refresh(slot)
+    cdef void admit(self, int32_t block, uint64_t key_hash) noexcept:
+        """The block has a new key."""
+        self.refresh(block)
 
-    cdef void reuse(self, int32_t slot) noexcept:
+    cdef void reuse(self, int32_t block) noexcept:
         """Its key was a hit."""
-        self.refresh(slot)
+        self.refresh(block)
 
-    cdef void refresh(self, int32_t slot) noexcept:
+    cdef void refresh(self, int32_t block) noexcept:
         """Its last use went on until now."""
         self.stamps += 1
-        self.uses[slot].stamp, self.uses[slot].time = self.stamps, self.now
+        self.uses[block].stamp, self.uses[block].time = self.stamps, self.now
 
-    cdef bint is_new(self, int32_t slot) noexcept:
+    cdef bint is_new(self, int32_t block) noexcept:
         """Whether its key has never been asked for."""
         return False
 
-    cdef void end_use(self, int32_t slot, Ending ending, bint is_first) noexcept:
-        """A request that used it has been closed. A request's slots are told in order."""
-        self.refresh(slot)
+    cdef void end_use(self, int32_t block, Ending ending, bint is_first) noexcept:
+        """A request that used it has been closed. A request's blocks are told in order."""
+        self.refresh(block)
 
-    cdef void offer(self, int32_t slot) noexcept:
+    cdef void offer(self, int32_t block) noexcept:
         if self.unsorted >= 0:
             self.sort_last()
-        self.uses[slot].is_candidate, self.unsorted = True, slot
+        self.uses[block].is_candidate, self.unsorted = True, block
 
-    cdef void withdraw(self, int32_t slot) noexcept:
-        use = &self.uses[slot]
-        if slot == self.unsorted:
+    cdef void withdraw(self, int32_t block) noexcept:
+        use = &self.uses[block]
+        if block == self.unsorted:
             self.unsorted = -1
         elif use.is_candidate:
-            self.candidates[use.cohort].erase(pair[int64_t, int32_t](use.stamp, slot))
+            self.candidates[use.cohort].erase(pair[int64_t, int32_t](use.stamp, block))
         use.is_candidate = False
 
     cdef void sort_last(self) noexcept:
-        cdef int32_t slot = self.unsorted
-        if slot >= 0:
-            candidates, stamp = &self.candidates[self.uses[slot].cohort], self.uses[slot].stamp
-            candidates.insert(candidates.end(), pair[int64_t, int32_t](stamp, slot))  # A hint.
+        cdef int32_t block = self.unsorted
+        if block >= 0:
+            candidates, stamp = &self.candidates[self.uses[block].cohort], self.uses[block].stamp
+            candidates.insert(candidates.end(), pair[int64_t, int32_t](stamp, block))  # A hint.
             self.unsorted = -1
 
     cdef int32_t choose(self) noexcept:
@@ -88,10 +96,10 @@ cdef class Policy:
         self.sort_last()
         return dereference(self.candidates[0].begin()).second
 
-    cdef void remember(self, int32_t slot, uint64_t key_hash, int32_t parent) noexcept:
-        """Its key was evicted. `parent` is a slot, or -1."""
+    cdef void remember(self, int32_t block, uint64_t key_hash, int32_t parent) noexcept:
+        """Its key was evicted. `parent` is a block, or -1."""
 
-    cdef void disregard(self, int32_t slot) noexcept:
+    cdef void disregard(self, int32_t block) noexcept:
         """Its key is dropped as useless, which says nothing of the others."""
 
     cdef void prefetch(self, uint64_t key_hash) noexcept:
@@ -109,26 +117,26 @@ cdef inline int size_of(int64_t num_new) noexcept:
 
 
 @cython.final
-cdef class Reuse(Policy):
-    """Evicts the slot that promises the fewest hits for the time it would be kept.
+cdef class ReusePolicy(EvictionPolicy):
+    """Evicts the block that promises the fewest hits for the time it would be kept.
 
-    It tells `returns` when a key starts to wait and when it comes back, resident or not. That gives
+    It tells `model` when a key starts to wait and when it comes back, resident or not. That gives
     the hits to expect from a key of some cohort and age, so nobody sets a priority. Time is counted
     in admissions.
     """
 
-    cdef Returns returns
+    cdef ReuseModel model
     cdef uint32_t capacity, fitted, decayed
     cdef Ghost* ghosts  # `capacity` sets of WAYS.
-    cdef int32_t run_cohort, run_length  # The last slots of one request that joined one cohort.
+    cdef int32_t run_cohort, run_length  # The last blocks of one request that joined one cohort.
     # A request's chain is evicted a block at a time, but needs only one search. So this is the last
     # victim's parent, if the two were last used together and no request has ended since, or -1.
     cdef int32_t next_victim
     cdef int64_t next_stamp
 
     def __cinit__(self, int64_t capacity):
-        self.returns, self.capacity = Returns(), max(capacity, 1)
-        self.candidates.resize(RANKS)
+        self.model, self.capacity = ReuseModel(), max(capacity, 1)
+        self.candidates.resize(FREQUENCIES)
         self.next_victim = -1
         self.ghosts = <Ghost*>calloc(self.capacity, WAYS * sizeof(Ghost))
         if not self.ghosts:
@@ -144,70 +152,71 @@ cdef class Reuse(Policy):
         tag[0] &= ~<uint32_t>COHORT_MASK
         return self.ghosts + ((mixed >> 32) * self.capacity >> 32) * WAYS
 
-    cdef inline int rank_of(self, int32_t slot) noexcept:
-        return self.returns.cohorts[self.uses[slot].cohort].features[<int>RANK]
+    cdef inline int frequency_of(self, int32_t block) noexcept:
+        return self.model.cohorts[self.uses[block].cohort].features[<int>FREQUENCY]
 
-    cdef void admit(self, int32_t slot, uint64_t key_hash) noexcept:
+    cdef void admit(self, int32_t block, uint64_t key_hash) noexcept:
         cdef uint32_t tag = 0
-        ghosts, use = self.locate(key_hash, &tag), &self.uses[slot]
+        ghosts, use = self.locate(key_hash, &tag), &self.uses[block]
         self.tick()
         for way in range(WAYS):
             if ghosts[way].tag & ~<uint32_t>COHORT_MASK == tag:
                 use.cohort, use.time = ghosts[way].tag & COHORT_MASK, ghosts[way].time
                 use.is_counted, ghosts[way].tag = True, 0
-                self.reuse(slot)
+                self.reuse(block)
                 return
         use.cohort, use.is_counted = 0, False
-        self.refresh(slot)
+        self.refresh(block)
 
-    cdef void reuse(self, int32_t slot) noexcept:
+    cdef void reuse(self, int32_t block) noexcept:
         """A key that has been in use all along was never at risk, so that hit teaches nothing."""
-        use = &self.uses[slot]
+        use = &self.uses[block]
         if use.is_counted:
-            self.returns.count_return(use.cohort, self.now - use.time)
-        use.cohort, use.is_counted = min(self.rank_of(slot) + 1, RANKS - 1), False
-        self.refresh(slot)
+            self.model.count_return(use.cohort, self.now - use.time)
+        use.cohort, use.is_counted = min(self.frequency_of(block) + 1, FREQUENCIES - 1), False
+        self.refresh(block)
 
-    cdef bint is_new(self, int32_t slot) noexcept:
-        return self.rank_of(slot) == 0
+    cdef bint is_new(self, int32_t block) noexcept:
+        return self.frequency_of(block) == 0
 
-    cdef void end_use(self, int32_t slot, Ending ending, bint is_first) noexcept:
-        cohort = self.returns.cohort(self.rank_of(slot), size_of(ending.num_new), ending.label)
-        self.candidates.resize(self.returns.cohorts.size())
-        self.disregard(slot)
-        self.uses[slot].cohort, self.next_victim = cohort, -1
-        self.count(slot)
-        self.refresh(slot)
+    cdef void end_use(self, int32_t block, Ending ending, bint is_first) noexcept:
+        cohort = self.model.cohort(self.frequency_of(block), size_of(ending.num_new), ending.label)
+        self.candidates.resize(self.model.cohorts.size())
+        self.disregard(block)
+        self.uses[block].cohort, self.next_victim = cohort, -1
+        self.count(block)
+        self.refresh(block)
         if is_first or cohort != self.run_cohort:
             self.run_cohort, self.run_length = cohort, 0
         self.run_length += 1
-        self.returns.run_keys += 1
-        self.returns.run_squares += 2 * self.run_length - 1
+        self.model.run_keys += 1
+        self.model.run_squares += 2 * self.run_length - 1
 
-    cdef inline void count(self, int32_t slot) noexcept:
-        use = &self.uses[slot]
+    cdef inline void count(self, int32_t block) noexcept:
+        use = &self.uses[block]
         if not use.is_counted:
             use.is_counted = True
-            self.returns.cohorts[use.cohort].entered += 1
+            self.model.cohorts[use.cohort].entered += 1
 
-    cdef void disregard(self, int32_t slot) noexcept:
-        use = &self.uses[slot]
+    cdef void disregard(self, int32_t block) noexcept:
+        use = &self.uses[block]
         if use.is_counted:
-            cohort = &self.returns.cohorts[use.cohort]
+            cohort = &self.model.cohorts[use.cohort]
             use.is_counted, cohort.entered = False, max(cohort.entered - 1, 0.0)
 
-    cdef void offer(self, int32_t slot) noexcept:
-        self.count(slot)
-        Policy.offer(self, slot)
+    cdef void offer(self, int32_t block) noexcept:
+        self.count(block)
+        EvictionPolicy.offer(self, block)
 
     cdef int32_t choose(self) noexcept:
         """Of each cohort's oldest and newest candidate, the one of least density, then the older.
 
         The newest is the one where returns come late, as in a loop that is larger than the cache.
         """
-        cdef int32_t slot = self.next_victim, chosen = -1
-        if slot >= 0 and self.uses[slot].is_candidate and self.uses[slot].stamp == self.next_stamp:
-            return slot
+        cdef int32_t block = self.next_victim, chosen = -1
+        if block >= 0 and self.uses[block].is_candidate:
+            if self.uses[block].stamp == self.next_stamp:
+                return block
         self.sort_last()
         cdef double density, least = 0
         for cohort in range(self.candidates.size()):
@@ -215,16 +224,16 @@ cdef class Reuse(Policy):
             if candidates.empty():
                 continue
             oldest, newest = dereference(candidates.begin()), dereference(candidates.rbegin())
-            for slot in oldest.second, newest.second:
-                age = bucket_of(self.now - self.uses[slot].time)
-                density = self.returns.cohorts[cohort].density[age]
+            for block in oldest.second, newest.second:
+                age = bucket_of(self.now - self.uses[block].time)
+                density = self.model.cohorts[cohort].density[age]
                 if chosen < 0 or density < least or (
-                    density == least and self.uses[slot].stamp < self.uses[chosen].stamp
+                    density == least and self.uses[block].stamp < self.uses[chosen].stamp
                 ):
-                    chosen, least = slot, density
+                    chosen, least = block, density
         return chosen
 
-    cdef void remember(self, int32_t slot, uint64_t key_hash, int32_t parent) noexcept:
+    cdef void remember(self, int32_t block, uint64_t key_hash, int32_t parent) noexcept:
         cdef uint32_t tag = 0
         ghosts = self.locate(key_hash, &tag)
         oldest = ghosts
@@ -233,7 +242,7 @@ cdef class Reuse(Policy):
                 not ghosts[way].tag or self.now - ghosts[way].time > self.now - oldest.time
             ):
                 oldest = ghosts + way
-        use, self.next_victim = &self.uses[slot], -1
+        use, self.next_victim = &self.uses[block], -1
         oldest.tag, oldest.time = tag | use.cohort, use.time
         if parent >= 0 and self.uses[parent].cohort == use.cohort:
             if self.uses[parent].time == use.time:
@@ -251,7 +260,7 @@ cdef class Reuse(Policy):
         cdef uint32_t least = max(64, 2 * <int>self.candidates.size())
         if self.now - self.fitted >= max(self.capacity // 4, least):
             self.fitted = self.now
-            self.returns.fit()
+            self.model.fit()
         if self.now - self.decayed >= self.capacity:
             self.decayed = self.now
-            self.returns.decay(DECAY)
+            self.model.decay(DECAY)

@@ -3,43 +3,43 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.deque cimport deque
 from libcpp.vector cimport vector
 
-from ._ledger cimport Allocator, Ledger
-from ._policy cimport Policy
+from ._manager cimport Allocator, BlockManager
+from ._policy cimport EvictionPolicy
 
 
-# Each group ranks two kinds of its units by their slots in use, in lists that run through them.
+# Each group sorts two kinds of its units by their blocks in use, in lists that run through them.
 cdef enum:
-    WITH_FREE  # Those that have a free slot.
-    WITH_SPARE  # The busy ones that have a slot which is not in use.
+    WITH_FREE  # Those that have a free block.
+    WITH_SPARE  # The busy ones that have a block which is not in use.
 
 
-cdef struct Place:
+cdef struct UnitLink:
     int32_t group, level  # Which list the unit is in. The group is -1 if in none.
     int32_t before, after  # Its neighbours there, or -1.
 
 
 cdef struct Unit:
     int32_t owner  # The group that has it, or had it last. -1 before its first use.
-    int32_t num_in_use  # Slots with a reference.
-    int32_t num_free  # Slots with neither a key nor a reference. 0 while no group has it.
+    int32_t num_in_use  # Blocks with a reference.
+    int32_t num_free  # Blocks with neither a key nor a reference. 0 while no group has it.
     bint stale
-    Place places[2]  # By ranking.
+    UnitLink places[2]  # By kind of list.
 
 
-cdef cppclass Share:
-    int32_t first_slot, per_unit
+cdef cppclass GroupUnits:
+    int32_t first_block, per_unit
     int64_t num_in_use, num_busy_units
-    vector[int32_t] free_slots  # A stack for each unit, `per_unit` apart.
-    vector[vector[int32_t]] heads  # By ranking and slots in use: a list's first unit, or -1.
-    int32_t top[2]  # By ranking: no list above this level has a unit.
+    vector[int32_t] free_blocks  # A stack for each unit, `per_unit` apart.
+    vector[vector[int32_t]] heads  # By kind of list and blocks in use: a list's first unit, or -1.
+    int32_t top[2]  # By kind of list: no list above this level has a unit.
 
 
 @cython.final
 cdef class UnitAllocator(Allocator):
-    cdef readonly tuple ledgers
-    cdef Policy policy
+    cdef readonly tuple managers
+    cdef EvictionPolicy policy
     cdef vector[Unit] units
-    cdef vector[Share] shares  # By group.
+    cdef vector[GroupUnits] shares  # By group.
     cdef deque[int32_t] empty  # Units that no group has, in the order they were freed.
     cdef vector[int32_t] stale
     cdef readonly int64_t unit_bytes
@@ -49,11 +49,11 @@ cdef class UnitAllocator(Allocator):
     cdef int64_t num_idle_units(self) noexcept
     cdef int64_t units_needed(self, int group, int64_t count) noexcept
     cdef int64_t units_for(self, int group, int64_t count) noexcept
-    cdef int32_t unit_of(self, int group, int32_t slot) noexcept
+    cdef int32_t unit_of(self, int group, int32_t block) noexcept
     cdef void mark_stale(self, int32_t index) noexcept
-    cdef void rank_stale(self) noexcept
-    cdef void rank(self, int32_t index, int ranking, bint belongs) noexcept
-    cdef int32_t fullest(self, int group, int ranking) noexcept
+    cdef void relist_stale(self) noexcept
+    cdef void relist(self, int32_t index, int kind, bint belongs) noexcept
+    cdef int32_t fullest(self, int group, int kind) noexcept
     cdef int32_t pop_free(self, int group, int32_t index) noexcept
     cdef int lend(self, int group, int32_t index) except -1
     cdef int evict_unit(self, int32_t index) except -1

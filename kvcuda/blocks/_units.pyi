@@ -1,12 +1,12 @@
 from typing import final
 
 from ..paged._units import Units
-from ._ledger import Ledger
+from ._manager import BlockManager
 
 @final
 class UnitAllocator:
     def __init__(self, units: Units, policy: str) -> None: ...
     @property
-    def ledgers(self) -> tuple[Ledger, ...]: ...
+    def managers(self) -> tuple[BlockManager, ...]: ...
     @property
     def unit_bytes(self) -> int: ...

@@ -10,7 +10,7 @@ cimport cython
 from libcpp.algorithm cimport sort
 
 from ..core._stream cimport Event
-from ._ledger cimport pop
+from ._manager cimport pop
 from ._policy cimport new_policy
 
 cdef enum:
@@ -20,35 +20,35 @@ cdef enum:
 
 @cython.final
 cdef class UnitAllocator(Allocator):
-    """Makes `ledgers`, one for each group of a paged `Units`."""
+    """Makes `managers`, one for each group of a paged `Units`."""
 
     def __init__(self, units, policy):
-        cdef Ledger ledger
+        cdef BlockManager manager
         cdef int64_t num_units = units.num_units, offset = 0
         self.unit_bytes = units.unit_bytes
         self.policy = new_policy(policy, num_units * max(units.blocks_per_unit))
-        cdef Place nowhere = Place(-1, 0, -1, -1)
+        cdef UnitLink nowhere = UnitLink(-1, 0, -1, -1)
         self.units.resize(num_units, Unit(-1, 0, 0, False, [nowhere, nowhere]))
         for index in range(num_units):
             self.empty.push_front(index)
         self.shares.resize(len(units.blocks_per_unit))
-        ledgers = []
+        managers = []
         for group in range(self.shares.size()):
             share = &self.shares[group]
-            share.first_slot = units.first_block[group]
+            share.first_block = units.first_block[group]
             share.per_unit = units.blocks_per_unit[group]
             share.num_in_use = share.num_busy_units = share.top[0] = share.top[1] = 0
             share.heads.resize(2, vector[int32_t](share.per_unit + 1, -1))
-            share.free_slots.resize(num_units * share.per_unit)
-            ledger = Ledger(share.first_slot + num_units * share.per_unit)
-            ledger.unused.clear()
-            ledger.size -= share.first_slot
-            ledger.allocator, ledger.group = self, group
-            ledger.policy, ledger.policy_offset = self.policy, offset
-            offset += ledger.entries.size()
-            ledgers.append(ledger)
+            share.free_blocks.resize(num_units * share.per_unit)
+            manager = BlockManager(share.first_block + num_units * share.per_unit)
+            manager.unused.clear()
+            manager.size -= share.first_block
+            manager.allocator, manager.group = self, group
+            manager.policy, manager.policy_offset = self.policy, offset
+            offset += manager.entries.size()
+            managers.append(manager)
         self.policy.uses.resize(offset)
-        self.ledgers = tuple(ledgers)
+        self.managers = tuple(managers)
 
     cdef int64_t num_idle_units(self) noexcept:
         return self.units.size() - self.num_busy_units
@@ -69,16 +69,16 @@ cdef class UnitAllocator(Allocator):
         return (count + self.shares[group].per_unit - 1) // self.shares[group].per_unit
 
     cdef int64_t units_needed(self, int group, int64_t count) noexcept:
-        """How many idle units the group needs to take `count` more slots."""
+        """How many idle units the group needs to take `count` more blocks."""
         share = &self.shares[group]
         return max(self.units_for(group, share.num_in_use + count) - share.num_busy_units, 0)
 
     @cython.cdivision(True)
-    cdef int32_t unit_of(self, int group, int32_t slot) noexcept:
-        return (slot - self.shares[group].first_slot) // self.shares[group].per_unit
+    cdef int32_t unit_of(self, int group, int32_t block) noexcept:
+        return (block - self.shares[group].first_block) // self.shares[group].per_unit
 
-    cdef void count_in_use(self, int group, int32_t slot, int change) noexcept:
-        index = self.unit_of(group, slot)
+    cdef void count_in_use(self, int group, int32_t block, int change) noexcept:
+        index = self.unit_of(group, block)
         self.shares[group].num_in_use += change
         self.units[index].num_in_use += change
         if self.units[index].num_in_use == (change > 0):
@@ -86,10 +86,10 @@ cdef class UnitAllocator(Allocator):
             self.num_busy_units += change
         self.mark_stale(index)
 
-    cdef void free(self, int group, int32_t slot) noexcept:
-        index = self.unit_of(group, slot)
+    cdef void free(self, int group, int32_t block) noexcept:
+        index = self.unit_of(group, block)
         share, unit = &self.shares[group], &self.units[index]
-        share.free_slots[<int64_t>index * share.per_unit + unit.num_free] = slot
+        share.free_blocks[<int64_t>index * share.per_unit + unit.num_free] = block
         unit.num_free += 1
         if unit.num_free == share.per_unit:
             unit.num_free = 0
@@ -97,13 +97,13 @@ cdef class UnitAllocator(Allocator):
         self.mark_stale(index)
 
     cdef int32_t take(self, int group, bint oldest) except -1:
-        cdef Ledger ledger
+        cdef BlockManager manager
         cdef int32_t victim, index
         cdef double evicted_units = 0
         if self.available(group) <= 0:
-            raise RuntimeError("a slot was taken from a full pool: a bug in kvcuda")
+            raise RuntimeError("a block was taken from a full pool: a bug in kvcuda")
         while True:
-            self.rank_stale()
+            self.relist_stale()
             idle = self.num_idle_units()
             scarce = idle <= self.reserved_units or idle * SCARCE < <int64_t>self.units.size()
             spare = self.fullest(group, WITH_SPARE) if scarce else -1
@@ -116,13 +116,13 @@ cdef class UnitAllocator(Allocator):
                 self.lend(group, pop(self.empty, oldest))
             else:
                 victim = self.policy.choose()
-                for ledger in reversed(self.ledgers):
-                    if victim >= ledger.policy_offset:
+                for manager in reversed(self.managers):
+                    if victim >= manager.policy_offset:
                         break
-                victim -= ledger.policy_offset
-                ledger.evict(victim)
-                evicted_units += 1.0 / self.shares[ledger.group].per_unit
-                index = self.unit_of(ledger.group, victim)
+                victim -= manager.policy_offset
+                manager.evict(victim)
+                evicted_units += 1.0 / self.shares[manager.group].per_unit
+                index = self.unit_of(manager.group, victim)
                 if evicted_units > PATIENCE_UNITS and not self.units[index].num_in_use:
                     self.evict_unit(index)
 
@@ -130,54 +130,54 @@ cdef class UnitAllocator(Allocator):
         share = &self.shares[group]
         self.units[index].num_free -= 1
         self.mark_stale(index)
-        return share.free_slots[<int64_t>index * share.per_unit + self.units[index].num_free]
+        return share.free_blocks[<int64_t>index * share.per_unit + self.units[index].num_free]
 
     cdef int evict_unit(self, int32_t index) except -1:
         """Evict a unit's blocks that are not in use, and the blocks that descend from them."""
-        cdef Ledger ledger = self.ledgers[self.units[index].owner]
-        share = &self.shares[ledger.group]
-        cdef int32_t slot, first = share.first_slot + index * share.per_unit
-        for slot in range(first, first + share.per_unit):
-            if ledger.entries[slot].named and not ledger.entries[slot].references:
-                ledger.remove_family(slot, True)
+        cdef BlockManager manager = self.managers[self.units[index].owner]
+        share = &self.shares[manager.group]
+        cdef int32_t block, first = share.first_block + index * share.per_unit
+        for block in range(first, first + share.per_unit):
+            if manager.entries[block].has_key and not manager.entries[block].references:
+                manager.remove_family(block, True)
         return 0
 
     cdef int lend(self, int group, int32_t index) except -1:
-        """Give the group an empty unit. Its slots inherit the fences of those that were there."""
-        cdef int32_t slot
-        cdef Ledger ledger = self.ledgers[group], last
+        """Give the group an empty unit. Its blocks inherit the fences of those that were there."""
+        cdef int32_t block
+        cdef BlockManager manager = self.managers[group], last
         share, unit = &self.shares[group], &self.units[index]
-        cdef int32_t first = share.first_slot + index * share.per_unit, count = share.per_unit
-        for slot in range(count):  # So that they are taken in the order of memory.
-            share.free_slots[<int64_t>index * count + slot] = first + count - 1 - slot
+        cdef int32_t first = share.first_block + index * share.per_unit, count = share.per_unit
+        for block in range(count):  # So that they are taken in the order of memory.
+            share.free_blocks[<int64_t>index * count + block] = first + count - 1 - block
         cdef int previous = unit.owner
         unit.owner, unit.num_free = group, count
         self.mark_stale(index)
         if previous == group:
             return 0
-        for slot in range(first, first + count):  # At a first use too: a warm-up may have run.
-            ledger.entries[slot].foreign = True
+        for block in range(first, first + count):  # At a first use too: a warm-up may have run.
+            manager.entries[block].foreign = True
         if previous < 0:
             return 0
 
-        last, share = self.ledgers[previous], &self.shares[previous]
+        last, share = self.managers[previous], &self.shares[previous]
         cdef dict inherited = {}
-        for slot in range(share.per_unit):
-            for event in last.fences[share.first_slot + index * share.per_unit + slot] or ():
+        for block in range(share.per_unit):
+            for event in last.fences[share.first_block + index * share.per_unit + block] or ():
                 if not (<Event>event).retired:
                     inherited[event] = None
         for event in inherited:
-            for slot in range(first, first + count):
-                ledger.fence(slot, event)
+            for block in range(first, first + count):
+                manager.fence(block, event)
         return 0
 
     cdef void mark_stale(self, int32_t index) noexcept:
-        """Ranking waits for the next `take`, since a sequence's end changes a unit many times."""
+        """Sorting waits for the next `take`, since a sequence's end changes a unit many times."""
         if not self.units[index].stale:
             self.units[index].stale = True
             self.stale.push_back(index)
 
-    cdef void rank_stale(self) noexcept:
+    cdef void relist_stale(self) noexcept:
         """A reference that came and went, such as the disk writer's, leaves no trace in the lists.
 
         So they are the same on every rank.
@@ -186,35 +186,35 @@ cdef class UnitAllocator(Allocator):
         for index in self.stale:
             unit = &self.units[index]
             unit.stale = False
-            self.rank(index, WITH_FREE, unit.num_free)
-            self.rank(index, WITH_SPARE, 0 < unit.num_in_use < self.shares[unit.owner].per_unit)
+            self.relist(index, WITH_FREE, unit.num_free)
+            self.relist(index, WITH_SPARE, 0 < unit.num_in_use < self.shares[unit.owner].per_unit)
         self.stale.clear()
 
-    cdef void rank(self, int32_t index, int ranking, bint belongs) noexcept:
+    cdef void relist(self, int32_t index, int kind, bint belongs) noexcept:
         unit = &self.units[index]
-        place = &unit.places[ranking]
+        place = &unit.places[kind]
         if place.group >= 0:
             if belongs and place.group == unit.owner and place.level == unit.num_in_use:
                 return
             if place.after >= 0:
-                self.units[place.after].places[ranking].before = place.before
+                self.units[place.after].places[kind].before = place.before
             if place.before >= 0:
-                self.units[place.before].places[ranking].after = place.after
+                self.units[place.before].places[kind].after = place.after
             else:
-                self.shares[place.group].heads[ranking][place.level] = place.after
+                self.shares[place.group].heads[kind][place.level] = place.after
             place.group = -1
         if belongs:
             share = &self.shares[unit.owner]
-            head = &share.heads[ranking][unit.num_in_use]
-            place[0] = Place(unit.owner, unit.num_in_use, -1, head[0])
+            head = &share.heads[kind][unit.num_in_use]
+            place[0] = UnitLink(unit.owner, unit.num_in_use, -1, head[0])
             if head[0] >= 0:
-                self.units[head[0]].places[ranking].before = index
+                self.units[head[0]].places[kind].before = index
             head[0] = index
-            share.top[ranking] = max(share.top[ranking], unit.num_in_use)
+            share.top[kind] = max(share.top[kind], unit.num_in_use)
 
-    cdef int32_t fullest(self, int group, int ranking) noexcept:
+    cdef int32_t fullest(self, int group, int kind) noexcept:
         """A unit, or -1."""
-        heads, top = &self.shares[group].heads[ranking], &self.shares[group].top[ranking]
+        heads, top = &self.shares[group].heads[kind], &self.shares[group].top[kind]
         while top[0] and heads[0][top[0]] < 0:
             top[0] -= 1
         return heads[0][top[0]]

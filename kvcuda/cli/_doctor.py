@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from .. import __version__
-from ..core._device import Device
+from ..core._device import Device, backend_of
 from . import _machine, _selftest
 from ._finding import Finding, failed, observed
 from ._mooncake import check_mooncake
@@ -97,7 +97,7 @@ def check_gpu(ordinal: int) -> Iterator[Finding]:
     except (MemoryError, OSError, RuntimeError) as error:
         yield failed("ptx", error, OPEN_GPU)
         return
-    count = len(dev._backend.kernels)
+    count = len(backend_of(dev).kernels)
     yield observed("ptx", f"{count} kernels loaded", num_kernels=count)
     yield from check_device(dev)
 
@@ -117,14 +117,14 @@ def check_device(dev: Device) -> Iterator[Finding]:
 
 
 def check_priorities(dev: Device) -> Finding:
-    low, high = dev._backend.lowest_priority, dev._backend.highest_priority
+    low, high = backend_of(dev).lowest_priority, backend_of(dev).highest_priority
     remedy = "Urgent transfers cannot pass bulk ones here: keep bulk transfers small."
     detail = f"from {low} (low) to {high} (high)"
     return observed("priorities", detail, remedy if low == high else None, low=low, high=high)
 
 
 def check_uva(dev: Device) -> Finding:
-    if dev._backend.can_map:
+    if backend_of(dev).can_map:
         return observed("uva", "host memory maps at its own address", mapped=True)
     detail = "host memory does not map at its own address, so each commit makes a copy"
     return observed("uva", detail, 'Use memory="pinned" in place of "mapped".', mapped=False)

@@ -12,7 +12,7 @@ _NAMES = [
 ]
 
 
-class Source(NamedTuple):
+class RecordSource(NamedTuple):
     """Whose transfers a file has. What its name does not say is None."""
 
     instance: str | None
@@ -20,11 +20,11 @@ class Source(NamedTuple):
     direction: str | None
 
 
-def find_files(path: Path) -> tuple[dict[Source, Path], list[str]]:
+def find_files(path: Path) -> tuple[dict[RecordSource, Path], list[str]]:
     """The files to read, in order of rank, and a note on each table that is left out."""
     if path.is_file():
-        return {source_of(path) or Source(None, None, None): path}, []
-    found: dict[Source, Path] = {}
+        return {source_of(path) or RecordSource(None, None, None): path}, []
+    found: dict[RecordSource, Path] = {}
     notes = []
     for file in sorted(path.iterdir()):
         suffix = file.suffix.lower()
@@ -46,9 +46,9 @@ def find_files(path: Path) -> tuple[dict[Source, Path], list[str]]:
     return {source: found[source] for source in order}, notes
 
 
-def source_of(file: Path) -> Source | None:
+def source_of(file: Path) -> RecordSource | None:
     for pattern in _NAMES:
         if match := pattern.fullmatch(file.stem):
             instance, rank, direction = match.groups()
-            return Source(instance or None, int(rank), direction and direction.lower())
+            return RecordSource(instance or None, int(rank), direction and direction.lower())
     return None

@@ -4,9 +4,9 @@ import re
 import resource
 from pathlib import Path
 
-from ..core._device import Device
+from ..core._device import Device, backend_of
 from ..core._host_memory import available_bytes
-from ..core._pinned import _cpus_near
+from ..core._pinned import cpus_near
 from ._finding import Finding, observed
 
 ROOT = Path("/")
@@ -54,10 +54,10 @@ def check_numa(dev: Device) -> Finding:
         detail = "one node" if num_nodes else "Linux lists no nodes"
     elif node is None:
         detail = f"{num_nodes} nodes, and Linux names none for this device"
-        if dev._backend.bus_id:
+        if backend_of(dev).bus_id:
             remedy = "Find the fastest node N with numactl --cpunodebind=N kvcuda doctor."
     else:
-        cpus = _cpus_near(dev)
+        cpus = cpus_near(dev)
         detail = f"node {node} of {num_nodes}, where this process may use {len(cpus)} CPUs"
         if not cpus:
             remedy = f"Allow it CPUs of node {node}, or pinned memory lands far from the GPU."
@@ -81,7 +81,7 @@ def judge_link(dev: Device, gigabytes_a_second: float) -> tuple[str | None, str 
 
 
 def _read_pci(dev: Device, name: str) -> str:
-    return _read(f"sys/bus/pci/devices/{dev._backend.bus_id}/{name}")
+    return _read(f"sys/bus/pci/devices/{backend_of(dev).bus_id}/{name}")
 
 
 def _read(path: str) -> str:

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 from ..core._ndarray import empty
-from ..transfer._agent import SEGMENTS, Agent, Place, find_nixl
+from ..transfer._agent import SEGMENTS, Agent, NixlAddress, find_nixl
 from ._finding import Finding, observed
 
 TIMEOUT_SECONDS = 30
@@ -36,5 +36,5 @@ def check_nixl() -> Finding:
 
 def probe() -> None:
     package, memory = find_nixl()[0], empty(4096, "uint8", device="cpu")
-    Agent(Place(SEGMENTS["pinned"], 0, memory.ptr), memory.nbytes, loopback=True).close()
+    Agent(NixlAddress(SEGMENTS["pinned"], 0, memory.ptr), memory.nbytes, loopback=True).close()
     print(json.dumps({"package": package, "version": version(package), "pyzmq": version("pyzmq")}))

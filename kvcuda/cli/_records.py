@@ -47,7 +47,7 @@ def read_rows(path: Path, mark: str | None) -> Iterator[Row]:
     with path.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))  # Which Unicode it is; nothing of JSON.
     with path.open(encoding=encoding, errors="backslashreplace", newline="") as file:
-        table = Table(file)
+        table = RecordTable(file)
         try:
             if table.find_header():
                 figures = (cells.get(name, "") for cells in table for name in FIGURES)
@@ -58,7 +58,7 @@ def read_rows(path: Path, mark: str | None) -> Iterator[Row]:
             raise ValueError(f"{where}: {error}") from None
 
 
-class Table:
+class RecordTable:
     """The cells of each transfer, as often as it is iterated. `line` is where it is, or 0."""
 
     def __init__(self, file: TextIO) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..prefix._replay import MAX_BLOCKS, POLICIES, Replay
 from ._plot import Plot
-from ._trace import Request, read_trace
+from ._trace import TraceRequest, read_trace
 
 MAX_BLOCK_SIZE = 2**20
 
@@ -51,14 +51,16 @@ def check_range(flag: str, value: int, limit: int) -> None:
         raise ValueError(f"{flag} is {value}, but must be from 1 to {limit:,}")
 
 
-def cached_tokens(requests: list[Request], num_blocks: int, policy: str, block_size: int) -> int:
+def cached_tokens(
+    requests: list[TraceRequest], num_blocks: int, policy: str, block_size: int
+) -> int:
     """A cache with room for every id evicts nothing, so a larger one would only take memory."""
     most = max(sum(len(request.ids) for request in requests), 1)
     replay = Replay(min(num_blocks, most), policy, block_size)
     return sum(replay.request(*request) for request in progress(requests, f"{num_blocks:,} blocks"))
 
 
-def progress(requests: list[Request], label: str) -> Iterable[Request]:
+def progress(requests: list[TraceRequest], label: str) -> Iterable[TraceRequest]:
     """With a bar, if tqdm is installed and stderr is a terminal."""
     try:
         from tqdm import tqdm

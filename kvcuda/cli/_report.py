@@ -6,10 +6,10 @@ import math
 import sys
 from pathlib import Path
 
-from ._folder import Source, find_files
+from ._folder import RecordSource, find_files
 from ._plot import Plot
 from ._records import Row, read_rows
-from ._summary import BANDWIDTH_PERCENTILES, DELAY_PERCENTILES, Group, Summary
+from ._summary import BANDWIDTH_PERCENTILES, DELAY_PERCENTILES, PeerTotals, Summary
 from ._text import print_columns, printable
 
 MAX_SLOWEST = 10_000
@@ -63,7 +63,7 @@ def print_json(summary: Summary) -> None:
     print(json.dumps({"groups": groups, "slowest": slowest}, indent=2))
 
 
-def print_groups(groups: list[Group]) -> None:
+def print_groups(groups: list[PeerTotals]) -> None:
     delays = [f"delay p{percent}" for percent in DELAY_PERCENTILES]
     bandwidths = [f"Gbps p{percent}" for percent in BANDWIDTH_PERCENTILES]
     rows = [["rank", "direction", "peer", "ok", *delays, *bandwidths, "on link", "not ok"]]
@@ -87,7 +87,7 @@ def print_slowest(summary: Summary) -> None:
         print_columns(rows, "<<<>>>><")
 
 
-def draw(plot: Plot, groups: list[Group]) -> None:
+def draw(plot: Plot, groups: list[PeerTotals]) -> None:
     title = "Transfers by rank, direction and peer"
     if len(groups) > MAX_PLOTTED:
         title += f": the {MAX_PLOTTED} of {len(groups):,} with the longest p99 delay"
@@ -99,7 +99,7 @@ def draw(plot: Plot, groups: list[Group]) -> None:
     plot.save_percentiles(["  ".join(label(g.source, g.peer)) for g in groups], panels, title)
 
 
-def label(source: Source, peer: str) -> list[str]:
+def label(source: RecordSource, peer: str) -> list[str]:
     rank = "/".join(str(part) for part in (source.instance, source.rank) if part is not None)
     return [printable(text or "-", NAME_WIDTH) for text in (rank, source.direction, peer)]
 

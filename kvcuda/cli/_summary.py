@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._folder import Source
+from ._folder import RecordSource
 from ._records import Row
 
 MAX_TRANSFERS = 2**23
@@ -20,10 +20,10 @@ BANDWIDTH_PERCENTILES = 50, 10, 1  # The slow tail is the low one.
 _ROUNDED_ID = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")  # What a spreadsheet leaves of a long id.
 
 
-class Group:
+class PeerTotals:
     """The transfers of one rank, in one direction, with one peer."""
 
-    def __init__(self, source: Source, peer: str) -> None:
+    def __init__(self, source: RecordSource, peer: str) -> None:
         self.source, self.peer = source, peer
         self.statuses: Counter[str] = Counter()
         self._delays, self._bandwidths = array("d"), array("d")
@@ -55,19 +55,19 @@ class Group:
 
 class Slow(NamedTuple):
     total_ms: float
-    source: Source
+    source: RecordSource
     row: Row
 
 
 class Summary:
     def __init__(self, num_slowest: int) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[PeerTotals] = []
         self.num_transfers = 0
         self._num_slowest = num_slowest
         self._slowest: dict[object, Slow] = {}
 
-    def add(self, source: Source, rows: Iterable[Row]) -> None:
-        groups: dict[str, Group] = {}
+    def add(self, source: RecordSource, rows: Iterable[Row]) -> None:
+        groups: dict[str, PeerTotals] = {}
         for row in rows:
             self.num_transfers += 1
             if self.num_transfers > MAX_TRANSFERS:
@@ -75,7 +75,7 @@ class Summary:
             if row.peer not in groups:
                 if len(self.groups) + len(groups) == MAX_GROUPS:
                     raise ValueError(f"the table would have over {MAX_GROUPS:,} rows, the limit")
-                groups[row.peer] = Group(source, row.peer)
+                groups[row.peer] = PeerTotals(source, row.peer)
             groups[row.peer].add(row)
             if not math.isnan(row.duration_ms):
                 self._rank(source, row)
@@ -85,7 +85,7 @@ class Summary:
         """Each request once a direction, with its transfer of the longest delay and duration."""
         return sorted(self._slowest.values(), key=_descending)[: self._num_slowest]
 
-    def _rank(self, source: Source, row: Row) -> None:
+    def _rank(self, source: RecordSource, row: Row) -> None:
         total_ms = row.duration_ms + (0 if math.isnan(row.delay_ms) else row.delay_ms)
         is_named = row.request_id and not _ROUNDED_ID.fullmatch(row.request_id)
         key = (source.direction, row.request_id) if is_named else self.num_transfers

@@ -22,13 +22,13 @@ OTHER_COMPRESSIONS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "
 StrPath = str | os.PathLike[str]
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     ids: list[int]  # One a block. The last block may be partial.
     num_tokens: int
     label: str | None = None
 
 
-class Sessions:
+class TraceSessions:
     """Tells whether the later turns of a session list their whole prompts, as replay needs.
 
     Some traces list only a turn's new tokens. A few restarts prove nothing, since a runtime may
@@ -36,10 +36,10 @@ class Sessions:
     """
 
     def __init__(self) -> None:
-        self._last: dict[str, Request] = {}
+        self._last: dict[str, TraceRequest] = {}
         self._num_continued, self._restarts = 0, list[int]()
 
-    def add(self, session_id: object, turn: Request, line: int, block_size: int) -> None:
+    def add(self, session_id: object, turn: TraceRequest, line: int, block_size: int) -> None:
         name = repr(session_id)
         last, self._last[name] = self._last.get(name), turn
         if last is None:
@@ -62,9 +62,11 @@ class Sessions:
             )
 
 
-def read_trace(path: StrPath, block_size: int, label_field: str | None = None) -> list[Request]:
+def read_trace(
+    path: StrPath, block_size: int, label_field: str | None = None
+) -> list[TraceRequest]:
     """The requests in file order. A bad line is a ValueError that gives its number."""
-    requests, labels, sessions = [], set[str](), Sessions()
+    requests, labels, sessions = [], set[str](), TraceSessions()
     num_characters = num_ids = 0
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
@@ -137,7 +139,7 @@ def parse_line(line: str) -> dict[str, Any]:
     return fields
 
 
-def parse_request(fields: dict[str, Any], block_size: int, label_field: str | None) -> Request:
+def parse_request(fields: dict[str, Any], block_size: int, label_field: str | None) -> TraceRequest:
     for name in "input_length", "hash_ids":
         if name not in fields:
             raise ValueError(f"{name} is missing")
@@ -158,7 +160,7 @@ def parse_request(fields: dict[str, Any], block_size: int, label_field: str | No
             f"{needed}; is --block-size the trace's?"
         )
     label = None if label_field is None else parse_label(fields.get(label_field), label_field)
-    return Request(ids, num_tokens, label)
+    return TraceRequest(ids, num_tokens, label)
 
 
 def parse_label(value: object, field: str) -> str | None:

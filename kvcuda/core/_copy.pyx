@@ -20,7 +20,7 @@ cdef int copy(View dst, View src, Stream stream) except -1:
     if not dst.count():
         return 0
     if dst.overlaps(src):
-        stream._refuse_capture("a copy between overlapping arrays")
+        stream.refuse_capture("a copy between overlapping arrays")
         spare = View.__new__(View)
         spare.allocate(src.pool, src.get_shape(), src.element, DEVICE, False)
         copy(spare, src, stream)
@@ -46,7 +46,7 @@ cdef int copy_strided(View dst, View src, Stream stream) except -1:
     # An element's bytes are the innermost axis. An axis that continues the one inside it joins it.
     sizes[0] = dst.element.itemsize
     args.dst_stride_bytes[0] = args.src_stride_bytes[0] = 1
-    for axis in reversed(range(dst.rank)):
+    for axis in reversed(range(dst.num_dims)):
         if dst.extent[axis] == 1:
             continue
         if (
@@ -99,9 +99,9 @@ cdef View to_device(View pinned, Stream stream):
     return view
 
 
-cdef View stage(array, Pool pool, Stream stream, str name):
+cdef View stage(array, MemoryPool pool, Stream stream, str name):
     """`to_device` for a NumPy array, which the caller may change as soon as this returns."""
-    stream._refuse_capture(f"{name} is on the host, and host data")
+    stream.refuse_capture(f"{name} is on the host, and host data")
     cdef View pinned = View.__new__(View)
     element = as_dtype(array.dtype.newbyteorder("="), f"the dtype of {name}")
     pinned.allocate(pool, array.shape, element, PINNED, False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, SupportsIndex
 from ._graph import Graph, new_graph
 from ._host import HostBackend
 from ._lock import Lock
-from ._memory import Pool
+from ._memory import MemoryPool
 from ._stream import Stream, Timeline
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Device:
     _opening: ClassVar[Lock] = Lock("Device", reentrant=True)
     _backend: Backend
     _timeline: Timeline
-    _pool: Pool
+    _pool: MemoryPool
 
     def __new__(cls, device: DeviceLike = "auto") -> Device:
         if isinstance(device, Device):
@@ -51,7 +51,7 @@ class Device:
         self = object.__new__(cls)
         self._backend = backend
         self._timeline = Timeline(backend, self)
-        self._pool = Pool(self._timeline)
+        self._pool = MemoryPool(self._timeline)
         return self
 
     def __reduce__(self) -> tuple[type[Device], tuple[int | str]]:
@@ -82,22 +82,7 @@ class Device:
 
     def stream(self, priority: Priority = "normal") -> Stream:
         """A new non-blocking stream. Among the driver's numbers, a lower one is more urgent."""
-        return self._timeline.create(self._read_priority(priority))
-
-    def _read_priority(self, priority: Priority) -> int:
-        low, high = self._backend.lowest_priority, self._backend.highest_priority
-        if type(priority) is str and priority in ("low", "high"):  # As for nearly every transfer.
-            return low if priority == "low" else high
-        names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
-        if type(priority) is str and priority in names:  # Transfers come here at every step.
-            return names[priority]
-        wanted = f'"low", "normal", "high" or a number from {high} to {low}'
-        if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
-            raise TypeError(f"priority must be {wanted}, not {priority!r}")
-        number = names.get(priority, priority)
-        if isinstance(number, str) or not high <= number <= low:
-            raise ValueError(f"priority must be {wanted}, not {priority!r}")
-        return number
+        return self._timeline.create(read_priority(self, priority))
 
     def borrow_stream(self, stream: StreamLike) -> Stream:
         """Another library's stream, from a raw handle or an object with `__cuda_stream__`.
@@ -127,6 +112,35 @@ class Device:
 
 
 DeviceLike = Device | int | str
+
+
+def backend_of(device: Device) -> Backend:
+    return device._backend
+
+
+def timeline_of(device: Device) -> Timeline:
+    return device._timeline
+
+
+def memory_pool_of(device: Device) -> MemoryPool:
+    return device._pool
+
+
+def read_priority(device: Device, priority: Priority) -> int:
+    """The driver's number for a priority."""
+    low, high = device._backend.lowest_priority, device._backend.highest_priority
+    if type(priority) is str and priority in ("low", "high"):  # As for nearly every transfer.
+        return low if priority == "low" else high
+    names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
+    if type(priority) is str and priority in names:  # Transfers come here at every step.
+        return names[priority]
+    wanted = f'"low", "normal", "high" or a number from {high} to {low}'
+    if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
+        raise TypeError(f"priority must be {wanted}, not {priority!r}")
+    number = names.get(priority, priority)
+    if isinstance(number, str) or not high <= number <= low:
+        raise ValueError(f"priority must be {wanted}, not {priority!r}")
+    return number
 
 
 def _parse_ordinal(device: int | str) -> int:

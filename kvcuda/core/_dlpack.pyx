@@ -60,7 +60,7 @@ cdef struct Export:
 
 @cython.final
 @cython.freelist(64)
-cdef class Loan:
+cdef class ImportedTensor:
     """Another library's tensor, given back when the last view of it goes."""
 
     cdef void* managed
@@ -102,22 +102,22 @@ cdef int consume(View view, capsule, str name, bint in_place) except -1:
         )
     if not 0 <= tensor.ndim <= MAX_DIMS:
         raise ValueError(f"{name} has {tensor.ndim} dimensions, but at most {<int>MAX_DIMS} fit")
-    view.data, view.rank = tensor.data + tensor.byte_offset, tensor.ndim
-    for axis in range(view.rank):
+    view.data, view.num_dims = tensor.data + tensor.byte_offset, tensor.ndim
+    for axis in range(view.num_dims):
         view.extent[axis] = tensor.shape[axis]
         view.stride[axis] = tensor.strides[axis] * view.element.itemsize if tensor.strides else 0
     if not tensor.strides:
         view.set_compact_strides()
 
-    cdef Loan loan = Loan.__new__(Loan)
-    view.owner = loan
+    cdef ImportedTensor imported = ImportedTensor.__new__(ImportedTensor)
+    view.owner = imported
     if versioned:
         view.frozen = versioned.flags & READ_ONLY
         PyCapsule_SetName(capsule, "used_dltensor_versioned")
-        loan.managed, loan.deleter = versioned, versioned.deleter
+        imported.managed, imported.deleter = versioned, versioned.deleter
     else:
         PyCapsule_SetName(capsule, "used_dltensor")
-        loan.managed, loan.deleter = tensor, (<Legacy*>tensor).deleter
+        imported.managed, imported.deleter = tensor, (<Legacy*>tensor).deleter
     return 0
 
 
@@ -148,7 +148,7 @@ cdef object produce(View view, int kind, int ordinal, bint versioned, bint copie
     cdef Export* export = <Export*>calloc(1, sizeof(Export))
     if not export:
         raise MemoryError
-    for axis in range(view.rank):
+    for axis in range(view.num_dims):
         export.shape[axis] = view.extent[axis]
         export.strides[axis] = view.stride[axis] // view.element.itemsize
     Py_INCREF(view)
@@ -157,7 +157,7 @@ cdef object produce(View view, int kind, int ordinal, bint versioned, bint copie
         data=view.data,
         device_type=kind,
         device_id=ordinal,
-        ndim=view.rank,
+        ndim=view.num_dims,
         code=view.element.dlpack_code,
         bits=view.element.itemsize * 8,
         lanes=1,

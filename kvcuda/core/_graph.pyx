@@ -29,7 +29,7 @@ cdef class Graph:
     def __enter__(self):
         if self.stream is None:
             raise RuntimeError("a graph is captured only once")
-        self.stream._refuse_capture("another capture")
+        self.stream.refuse_capture("another capture")
         self.timeline.backend.begin_capture(self.stream.handle)
         self.timeline.captures[self.stream.handle] = []
         return self
@@ -63,7 +63,7 @@ cdef class Graph:
         if not self.handle:
             raise RuntimeError("this graph has no finished capture to replay")
         cdef Stream queue = self.timeline.resolve(stream)
-        queue._refuse_capture("a replay")
+        queue.refuse_capture("a replay")
         command = new_command(REPLAY)
         command.handle = self.handle
         queue.submit(&command, self.written, self.read + (self,))

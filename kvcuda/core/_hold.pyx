@@ -4,11 +4,11 @@ from libc.stdint cimport uint32_t
 from posix.unistd cimport usleep
 
 from ._backend cimport WAIT_FLAG, new_command
-from ._memory cimport Allocation, Pool
+from ._memory cimport Allocation, MemoryPool
 from ._stream cimport Stream
 
 
-cdef class Gate:
+cdef class StreamGate:
     """Holds back what is queued on a stream after `close`, until it is opened."""
 
     cdef Stream stream
@@ -17,8 +17,8 @@ cdef class Gate:
     cdef volatile bint watched
 
     def __init__(self, Stream stream not None):
-        stream._refuse_capture("hold()")
-        cdef Pool pool = stream.device._pool
+        stream.refuse_capture("hold()")
+        cdef MemoryPool pool = stream.device._pool
         self.memory = pool.allocate(sizeof(uint32_t), True, True)
         self.flag = <uint32_t*>self.memory.address
         self.stream, self.flag[0] = stream, 0

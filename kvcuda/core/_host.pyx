@@ -57,12 +57,12 @@ cdef void copy_rows(const Rows* pieces, size_t length) noexcept:
 
 
 @cython.no_gc
-cdef class Task:
+cdef class HostTask:
     cdef Command command
     cdef bytes args
     cdef list replayed
-    cdef Task awaited
-    cdef Queue queue
+    cdef HostTask awaited
+    cdef HostQueue queue
     cdef list capture  # Set instead of `queue` if the task went into a graph.
     cdef dict progress  # Its queue's, when it was captured.
     cdef bint done
@@ -88,14 +88,14 @@ cdef class Task:
             memset(command.dst, 0, command.nbytes)
         elif command.action == REPLAY:
             for task in self.replayed:
-                (<Task>task).run()
+                (<HostTask>task).run()
         clock_gettime(CLOCK_MONOTONIC, &now)
         self.done_ms = now.tv_sec * 1e3 + now.tv_nsec * 1e-6
         return True
 
     cdef bint advance(self) except -1:
         """Run the queue up to and including this task, or as far as it will go."""
-        cdef Task first
+        cdef HostTask first
         while not self.done:
             first = self.queue.tasks[0]
             if not first.run():
@@ -112,7 +112,7 @@ cdef class Task:
 
 
 @cython.no_gc
-cdef class Queue:
+cdef class HostQueue:
     cdef object tasks
     cdef int priority
     cdef list capture
@@ -137,22 +137,22 @@ cdef class HostBackend(Backend):
         for kernel in host_kernels():
             self.kernels[kernel.first.decode()] = <uintptr_t>kernel.second
         self.handles = count(PER_THREAD_STREAM + 1)
-        self.queues = {DEFAULT_STREAM: Queue(0), PER_THREAD_STREAM: Queue(0)}
+        self.queues = {DEFAULT_STREAM: HostQueue(0), PER_THREAD_STREAM: HostQueue(0)}
         self.events = {}
         self.graphs = {}
         self.orphans = []
 
-    cdef Queue queue(self, uintptr_t stream):
+    cdef HostQueue queue(self, uintptr_t stream):
         queue = self.queues.get(stream)
         if queue is None:
             raise ValueError(f"stream {stream:#x} has been destroyed")
         return queue
 
     cpdef int synchronize(self) except -1:
-        cdef Queue queue
+        cdef HostQueue queue
         for queue in [*self.queues.values(), *self.orphans]:
             if queue.tasks:
-                (<Task>queue.tasks[-1]).finish()
+                (<HostTask>queue.tasks[-1]).finish()
         return 0
 
     cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL:
@@ -186,11 +186,11 @@ cdef class HostBackend(Backend):
 
     cdef uintptr_t create_stream(self, int priority) except 0:
         stream = next(self.handles)
-        self.queues[stream] = Queue(priority)
+        self.queues[stream] = HostQueue(priority)
         return stream
 
     cdef int destroy_stream(self, uintptr_t stream) except -1:
-        self.orphans = [queue for queue in self.orphans if (<Queue>queue).tasks]
+        self.orphans = [queue for queue in self.orphans if (<HostQueue>queue).tasks]
         self.orphans.append(self.queues.pop(stream))
         return 0
 
@@ -201,8 +201,8 @@ cdef class HostBackend(Backend):
         return self.queue(stream).capture is not None
 
     cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
-        cdef Queue queue = self.queue(stream)
-        cdef Task task = Task()
+        cdef HostQueue queue = self.queue(stream)
+        cdef HostTask task = HostTask()
         task.command = command[0]
         if command.action in (LAUNCH, COPY_ROWS):
             task.args = command.src[:command.nbytes]
@@ -225,7 +225,7 @@ cdef class HostBackend(Backend):
             task.progress = dict(queue.progress)
         else:
             while len(queue.tasks) >= QUEUE_DEPTH:
-                (<Task>queue.tasks[0]).finish()
+                (<HostTask>queue.tasks[0]).finish()
             task.queue = queue
             queue.tasks.append(task)
         if event:
@@ -236,7 +236,7 @@ cdef class HostBackend(Backend):
         return next(self.handles)
 
     cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
-        cdef Task task = self.events[event]
+        cdef HostTask task = self.events[event]
         return task.advance() if hurry else task.done
 
     cdef bint poll(self, uintptr_t event) noexcept nogil:
@@ -247,10 +247,10 @@ cdef class HostBackend(Backend):
                 return True
 
     cdef int wait(self, uintptr_t event) except -1:
-        return (<Task>self.events[event]).finish()
+        return (<HostTask>self.events[event]).finish()
 
     cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1:
-        return (<Task>self.events[end]).done_ms - (<Task>self.events[start]).done_ms
+        return (<HostTask>self.events[end]).done_ms - (<HostTask>self.events[start]).done_ms
 
     cdef int begin_capture(self, uintptr_t stream) except -1:
         queue = self.queue(stream)
@@ -258,7 +258,7 @@ cdef class HostBackend(Backend):
         return 0
 
     cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
-        cdef Queue queue
+        cdef HostQueue queue
         cdef list capture = self.queue(stream).capture
         cdef dict joined = self.queue(stream).progress
         cdef bint loose = False
@@ -267,7 +267,7 @@ cdef class HostBackend(Backend):
                 queue.capture = None
                 loose |= queue.progress.get(other, 0) > joined.get(other, 0)
         for task in capture:
-            (<Task>task).capture = None
+            (<HostTask>task).capture = None
         if loose:
             raise RuntimeError("the capture ended with unjoined work on a stream that it forked")
         graph = next(self.handles)

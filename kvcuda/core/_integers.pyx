@@ -56,7 +56,7 @@ cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t
     return 0
 
 
-def pack_ints(values, str name, int32_t least, int32_t most):
+def ints_as_bytes(values, str name, int32_t least, int32_t most):
     """The bytes of those integers as int32, which is little-endian wherever CUDA runs."""
     cdef vector[int32_t] out
     read_ints(values, name, least, most, out)

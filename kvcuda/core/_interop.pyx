@@ -69,7 +69,7 @@ cdef int refuse_device(str name, found, Timeline timeline) except -1:
     raise ValueError(f"{name} is on {found}, but the work is on {timeline.device}")
 
 
-cdef object adopt(array, Pool pool, Stream stream, str name, bint in_place=False):
+cdef object adopt(array, MemoryPool pool, Stream stream, str name, bint in_place=False):
     """A View of an array on the pool's device, ready for work on `stream`; or else host data.
 
     `in_place` refuses a copy that the producer makes, since our writes to that would be lost. Under
@@ -170,9 +170,9 @@ cdef int read_interface(View view, array, Stream stream, str name) except -1:
     view.set_shape(interface["shape"])
     view.set_compact_strides()
     if strides is not None:
-        if len(strides) != view.rank:
+        if len(strides) != view.num_dims:
             raise ValueError(f"{name} has strides {strides}, but shape {view.get_shape()}")
-        for axis in range(view.rank):
+        for axis in range(view.num_dims):
             view.stride[axis] = strides[axis]
     address, view.frozen = interface["data"]
     view.data, view.owner = <char*><uintptr_t>address, array
@@ -198,7 +198,7 @@ cdef int read_cupy(View view, array, Stream stream, str name) except -1:
         check_device(DL_CUDA, max(<int>ordinal, 0), stream.timeline, name)
     view.element = as_dtype(array.dtype, name)
     view.set_shape(shape)
-    for axis in range(view.rank):
+    for axis in range(view.num_dims):
         view.stride[axis] = strides[axis]
     view.data, view.owner = <char*><uintptr_t>pointer.ptr, array
     return follow_producer(view, cupy_stream(stream.timeline.backend.ordinal).ptr, stream, name)
@@ -218,7 +218,7 @@ cdef int follow_producer(View view, handle, Stream stream, str name) except -1:
 cdef int check_layout(View view, str name) except -1:
     """Refuse what would fault a kernel."""
     cdef int64_t bits = <int64_t>view.data
-    for axis in range(view.rank):
+    for axis in range(view.num_dims):
         if view.extent[axis] < 0:
             raise ValueError(f"{name} has shape {view.get_shape()}")
         bits |= view.stride[axis]
@@ -231,7 +231,7 @@ cdef int check_layout(View view, str name) except -1:
     return 0
 
 
-cdef View as_input(array, Pool pool, Stream stream, str name, list_dtype):
+cdef View as_input(array, MemoryPool pool, Stream stream, str name, list_dtype):
     """An operand to read. Host data is copied, and lists are read as `list_dtype` if fit."""
     found = adopt(array, pool, stream, name)
     if isinstance(found, View):
@@ -250,7 +250,7 @@ cdef int refuse_host_data(array, str name, where) except -1:
     )
 
 
-cdef View as_output(array, Pool pool, Stream stream, str name):
+cdef View as_output(array, MemoryPool pool, Stream stream, str name):
     found = adopt(array, pool, stream, name, True)
     if not isinstance(found, View):
         refuse_host_data(array, name, pool.timeline.device)

@@ -21,7 +21,7 @@ cdef class Lock:
 
     @property
     def __exit__(self):
-        return Exit.__new__(Exit, self)
+        return LockExit.__new__(LockExit, self)
 
     @property
     def even_if_broken(self):
@@ -87,7 +87,7 @@ cdef class Lock:
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
-cdef class Exit:
+cdef class LockExit:
     """The `__exit__` of one `with` statement, which Python fetches before it enters.
 
     Python skips the call if an exception arrives just before it, but still drops this object.
@@ -129,7 +129,7 @@ cdef class EvenIfBroken:
 
     @property
     def __exit__(self):
-        return Exit.__new__(Exit, self.lock)
+        return LockExit.__new__(LockExit, self.lock)
 
 
 cdef inline int own_depth(Lock lock) noexcept:

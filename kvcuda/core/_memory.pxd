@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 from ._stream cimport Timeline
 
 
-cdef class Pool
+cdef class MemoryPool
 
 
 cdef struct Block:
@@ -17,7 +17,7 @@ cdef struct Block:
 @cython.final
 @cython.no_gc
 cdef class Allocation:
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef char* address
     cdef int64_t nbytes
     cdef bint on_host
@@ -26,8 +26,8 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
-cdef class Batch:
-    cdef Pool pool
+cdef class AllocationBatch:
+    cdef MemoryPool pool
     cdef vector[char*] addresses
     cdef int64_t nbytes  # Of each.
 
@@ -38,7 +38,7 @@ cdef class Batch:
 @cython.final
 @cython.no_gc
 cdef class Pages:
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef char* address
     cdef int64_t nbytes
 
@@ -46,14 +46,14 @@ cdef class Pages:
 @cython.final
 @cython.no_gc
 cdef class Pinning:
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef char* address
     cdef int64_t nbytes
     cdef readonly object array
 
 
 @cython.final
-cdef class Pool:
+cdef class MemoryPool:
     cdef readonly Timeline timeline
     cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
     cdef readonly int64_t spare_bytes

@@ -49,10 +49,10 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
-cdef class Batch:
+cdef class AllocationBatch:
     """Many pinned allocations of one size, without the cost of an object for each."""
 
-    def __cinit__(self, Pool pool not None, size_t count, int64_t nbytes):
+    def __cinit__(self, MemoryPool pool not None, size_t count, int64_t nbytes):
         pool.timeline.backend.check_process()
         self.pool, self.nbytes = pool, size_class(nbytes)
         self.addresses.reserve(count)
@@ -89,7 +89,7 @@ cdef class Pages:
     So its holder must know when other libraries' work on it has ended, as a lease does.
     """
 
-    def __cinit__(self, Pool pool not None, int64_t nbytes):
+    def __cinit__(self, MemoryPool pool not None, int64_t nbytes):
         self.pool, self.nbytes = pool, nbytes
         self.address = pool.timeline.backend.map_pages(nbytes)
         if not self.address:
@@ -110,7 +110,7 @@ cdef class Pages:
 cdef class Pinning:
     """Pins a NumPy array of bytes where it is. Unpinning waits, so the pool does that later."""
 
-    def __cinit__(self, Pool pool not None, array):
+    def __cinit__(self, MemoryPool pool not None, array):
         cdef char* address = <char*><uintptr_t>array.ctypes.data
         self.pool, self.nbytes, self.array = pool, array.nbytes, array
         pool.timeline.backend.pin(address, self.nbytes)
@@ -125,7 +125,7 @@ cdef class Pinning:
 
 
 @cython.final
-cdef class Pool:
+cdef class MemoryPool:
     def __init__(self, Timeline timeline):
         self.timeline, self.dropped_pins = timeline, []
 

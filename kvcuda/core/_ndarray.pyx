@@ -19,7 +19,7 @@ from ._interop cimport (
     hand_over,
     refuse_host_data,
 )
-from ._memory cimport Allocation, Pool
+from ._memory cimport Allocation, MemoryPool
 from ._stream cimport Stream
 from ._view cimport DEVICE, MAPPED, Memory
 
@@ -39,7 +39,7 @@ cdef void note_export(View view) noexcept:
         (<Allocation>view.owner).exported = True
 
 
-cdef tuple unpack(tuple numbers):
+cdef tuple as_tuple(tuple numbers):
     """Both f(1, 2) and f((1, 2)) give (1, 2)."""
     return tuple(numbers[0]) if len(numbers) == 1 and hasattr(numbers[0], "__len__") else numbers
 
@@ -69,7 +69,7 @@ cdef class ndarray(View):
 
     @property
     def ndim(self):
-        return self.rank
+        return self.num_dims
 
     @property
     def size(self):
@@ -102,7 +102,7 @@ cdef class ndarray(View):
         return <uintptr_t>self.data
 
     def __len__(self):
-        if not self.rank:
+        if not self.num_dims:
             raise TypeError("an array with no dimensions has no length")
         return self.extent[0]
 
@@ -120,13 +120,13 @@ cdef class ndarray(View):
     def reshape(self, *shape):
         """A view with another shape. Raises ValueError where that would take a copy."""
         array = alias(self)
-        array.regroup(unpack(shape))
+        array.regroup(as_tuple(shape))
         return array
 
     def transpose(self, *axes):
         """A view with its axes in this order, by default reversed."""
         array = alias(self)
-        array.permute(unpack(axes) if axes else range(self.rank)[::-1])
+        array.permute(as_tuple(axes) if axes else range(self.num_dims)[::-1])
         return array
 
     def view(self, dtype):
@@ -205,7 +205,7 @@ cdef class ndarray(View):
         return cuda_array_interface(self)
 
 
-cdef Memory place_of(memory, Pool pool) except *:
+cdef Memory place_of(memory, MemoryPool pool) except *:
     if memory not in MEMORY_NAMES:
         raise ValueError(f'memory must be "device", "pinned" or "mapped", not {memory!r}')
     if memory == "mapped" and not pool.timeline.backend.can_map:
@@ -218,7 +218,7 @@ cdef Memory place_of(memory, Pool pool) except *:
 
 def empty(shape, dtype, *, device, memory="device"):
     """A compact array with arbitrary contents, aligned to 256 bytes."""
-    cdef Pool pool = Device(device)._pool
+    cdef MemoryPool pool = Device(device)._pool
     cdef ndarray array = ndarray.__new__(ndarray)
     if not hasattr(shape, "__len__"):
         if not PyIndex_Check(shape):
@@ -245,7 +245,7 @@ def asarray(x, dtype=None, *, device=None, memory=None, stream=None):
         device = device_of(x, "x")
         if device is None:
             raise TypeError(f"device= must say where to upload {type(x)}")
-    cdef Pool pool = Device(device)._pool
+    cdef MemoryPool pool = Device(device)._pool
     cdef Stream queue = pool.timeline.resolve(stream)
     cdef ndarray array
     found = adopt(x, pool, queue, "x")
@@ -271,7 +271,7 @@ def wrap_array(x, str name, stream):
     device = device_of(x, name)
     if device is None:
         refuse_host_data(x, name, "a device")
-    cdef Pool pool = device._pool
+    cdef MemoryPool pool = device._pool
     cdef Stream queue = pool.timeline.resolve(stream)
     cdef View found = as_output(x, pool, queue, name)
     if found is x:

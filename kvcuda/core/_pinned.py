@@ -25,7 +25,7 @@ THREADS = 16
 
 def pin_fresh(device: Device, sizes: list[int]) -> list[Pinning]:
     """Zeroed chunks of these sizes: all of them, or an error and none."""
-    pool, cpus, caller = device._pool, _cpus_near(device), get_ident()
+    pool, cpus, caller = device._pool, cpus_near(device), get_ident()
     chunks: dict[int, Pinning] = {}
     errors: list[Exception] = []
     unclaimed = enumerate(sizes)
@@ -70,7 +70,7 @@ def _fresh_memory(nbytes: int) -> NDArray[np.uint8]:
     return array
 
 
-def _cpus_near(device: Device) -> set[int]:
+def cpus_near(device: Device) -> set[int]:
     """The processors on the GPU's NUMA node that we may use, if any are known."""
     try:
         mask = Path(f"/sys/bus/pci/devices/{device._backend.bus_id}/local_cpus").read_text()

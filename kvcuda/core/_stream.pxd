@@ -46,7 +46,7 @@ cdef class Stream:
 
     cdef bint is_capturing(self) except -1
     cdef list capture(self)
-    cpdef int _refuse_capture(self, str what) except -1
+    cdef int refuse_capture(self, str what) except -1
     cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=*)
     cdef Event mark(self, tuple written, tuple read)
     cdef int mark_import(self, Region region, Region memory) except -1

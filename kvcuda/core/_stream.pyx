@@ -43,15 +43,6 @@ cdef class Event:
         if self.handle:
             self.stream.timeline.spare_events[self.timing].push_back(self.handle)
 
-    @property
-    def _retired(self):
-        """Whether it is known to have finished, without asking the device."""
-        return self.retired
-
-    def _peek(self):
-        """Like `done`, but it does not make the host device run anything."""
-        return self.retired or self.stream.timeline.backend.is_done(self.handle, False)
-
     def done(self):
         """Whether the work before this point has finished. Never blocks."""
         refuse_captured(self)
@@ -80,6 +71,16 @@ cdef class Event:
             self.stream.timeline.backend.wait(self.handle)
             self.stream.retire(self.serial)
         return 0
+
+
+def is_retired(Event event not None):
+    """Whether it is known to have finished, without asking the device."""
+    return event.retired
+
+
+def peek_done(Event event not None):
+    """Like `Event.done`, but it does not make the host device run anything."""
+    return event.retired or event.stream.timeline.backend.is_done(event.handle, False)
 
 
 cdef int refuse_captured(Event event) except -1:
@@ -123,7 +124,7 @@ cdef class Stream:
         if isinstance(awaited, Stream):
             awaited = awaited.record()
         elif not isinstance(awaited, Event) and hasattr(awaited, "_event_for_stream"):
-            self._refuse_capture("a wait for a transfer")
+            self.refuse_capture("a wait for a transfer")
             if (awaited := awaited._event_for_stream()) is None:
                 return
         awaited = getattr(awaited, "event", awaited)
@@ -134,7 +135,7 @@ cdef class Stream:
             if event.stream.timeline is not self.timeline:
                 raise ValueError(f"the event is on {event.stream.device}, not on {self.device}")
         if not event.captured:
-            self._refuse_capture("a wait for an event from outside the graph")
+            self.refuse_capture("a wait for an event from outside the graph")
         elif not event.stream.is_capturing() or event.capture is not event.stream.capture():
             raise RuntimeError("this event belongs to a CUDA graph whose capture has ended")
         elif event.capture is not None:
@@ -143,7 +144,7 @@ cdef class Stream:
 
     def synchronize(self):
         """Block until all work queued so far has finished, whoever queued it."""
-        self._refuse_capture("synchronize()")
+        self.refuse_capture("synchronize()")
         self.record().synchronize()
 
     cdef bint is_capturing(self) except -1:
@@ -153,7 +154,7 @@ cdef class Stream:
         """Where our own graph collects operands, if one is capturing this stream."""
         return self.timeline.captures.get(self.handle)
 
-    cpdef int _refuse_capture(self, str what) except -1:
+    cdef int refuse_capture(self, str what) except -1:
         if self.is_capturing():
             raise RuntimeError(f"{what} cannot be captured in a CUDA graph")
         return 0
@@ -281,6 +282,11 @@ cdef class Stream:
         for event in finished:
             (<Event>event).written = (<Event>event).read = None
         return 0
+
+
+def refuse_capture(Stream stream not None, str what):
+    """Raise if the stream is capturing a graph. `what` names the call in the message."""
+    stream.refuse_capture(what)
 
 
 cdef uintptr_t handle_of(stream) except 0:

@@ -27,8 +27,8 @@ from libc.math cimport INFINITY
 
 # A signal that arrives just as a thread goes to sleep does not wake it, so it sleeps in spells.
 cdef double SPELL_SECONDS = 0.25
-cdef set crews = set()  # Those that have threads.
-cdef object this_thread = threading.local()  # `is_worker` is set on the threads of a crew.
+cdef set worker_states = set()  # Those that have threads.
+cdef object this_thread = threading.local()  # `is_worker` is set on the threads of `Workers`.
 cdef bint is_exiting = False
 
 
@@ -132,7 +132,7 @@ cdef class Task(Promise):
 
 
 @cython.final
-cdef class Starter:
+cdef class ThreadStarter:
     cdef PyThread_type_lock pending
     cdef object thread, error
 
@@ -157,7 +157,7 @@ cdef class Starter:
 
 def start_thread(target, str name, bint daemon):
     """Starting a Thread takes Python code, so a bare thread, which gets no signals, does it."""
-    cdef Starter starter = Starter()
+    cdef ThreadStarter starter = ThreadStarter()
     start_new_thread(starter, (target, name, daemon))
     with nogil:
         PyThread_acquire_lock(starter.pending, WAIT_LOCK)
@@ -167,7 +167,7 @@ def start_thread(target, str name, bint daemon):
 
 
 @cython.final
-cdef class Crew:
+cdef class WorkerState:
     """What the threads of `Workers` share. They must not keep the `Workers` themselves alive."""
 
     cdef object queue  # Tasks, and at the end None.
@@ -190,7 +190,7 @@ cdef class Crew:
     cdef int add_thread(self, str name) except -1:
         name = f"{name}_{self.num_alive}"
         self.num_alive += 1  # First, since other threads run while this one starts.
-        crews.add(self)
+        worker_states.add(self)
         try:
             self.threads.append(start_thread(self.work, name, True))
         except BaseException:
@@ -201,7 +201,7 @@ cdef class Crew:
     cdef int leave(self) except -1:
         self.num_alive -= 1
         if not self.num_alive:
-            crews.discard(self)
+            worker_states.discard(self)
         return 0
 
     cdef int close(self, bint wait) except -1:
@@ -220,34 +220,34 @@ cdef class Workers:
     Python handles signals on the main thread alone, so nothing interrupts a task.
     """
 
-    cdef Crew crew
+    cdef WorkerState state
     cdef Py_ssize_t limit
     cdef str name
 
     def __init__(self, Py_ssize_t limit, str name not None):
-        self.crew, self.limit, self.name = Crew(), limit, name
+        self.state, self.limit, self.name = WorkerState(), limit, name
 
     def __del__(self):
-        if self.crew is not None:
-            self.crew.close(False)
+        if self.state is not None:
+            self.state.close(False)
 
     @property
     def num_unfinished(self):
-        return self.crew.num_unfinished
+        return self.state.num_unfinished
 
     cpdef bint offer(self, Task task) except -1:
         """Queue a task, unless it is closed, the process is exiting, or no thread will start."""
-        crew = self.crew
-        if not (crew.is_closed or is_exiting):
-            if crew.num_alive < min(crew.num_unfinished + 1, self.limit):
+        state = self.state
+        if not (state.is_closed or is_exiting):
+            if state.num_alive < min(state.num_unfinished + 1, self.limit):
                 try:
-                    crew.add_thread(self.name)
+                    state.add_thread(self.name)
                 except RuntimeError:  # The process has too many. Those that there are must do.
                     pass
-        if crew.is_closed or is_exiting or not crew.num_alive:
+        if state.is_closed or is_exiting or not state.num_alive:
             return False
-        crew.num_unfinished += 1
-        crew.queue.put(task)
+        state.num_unfinished += 1
+        state.queue.put(task)
         return True
 
     cpdef Task start(self, Task task):
@@ -262,7 +262,7 @@ cdef class Workers:
 
     def close(self, *, bint wait=True):
         """Take no more tasks. Those that it has still run."""
-        self.crew.close(wait)
+        self.state.close(wait)
 
 
 def run_whole(function, *args):
@@ -274,14 +274,14 @@ def run_whole(function, *args):
     try:
         return workers.start(task).result()
     finally:
-        workers.crew.close(task.is_done)
+        workers.state.close(task.is_done)
 
 
 def _finish_all():
     global is_exiting
     is_exiting = True
-    for crew in list(crews):
-        (<Crew>crew).close(True)
+    for state in list(worker_states):
+        (<WorkerState>state).close(True)
 
 
 # As concurrent.futures does: multiprocessing's children run these hooks, and not those of atexit.

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from ._args cimport MAX_DIMS
 from ._dtypes cimport DType
-from ._memory cimport Pool
+from ._memory cimport MemoryPool
 from ._stream cimport Region
 
 
@@ -13,19 +13,23 @@ cdef enum Memory:
 
 @cython.no_gc
 cdef class View(Region):
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef object owner  # Keeps the memory alive: an Allocation, or what another library lent.
     cdef char* data
     cdef DType element
-    cdef int rank
+    cdef int num_dims
     cdef int64_t extent[MAX_DIMS]
     cdef int64_t stride[MAX_DIMS]  # In bytes. They and `data` are multiples of the item size.
     cdef Memory place
     cdef bint frozen
 
-    cdef int allocate(self, Pool pool, shape, DType element, Memory place, bint may_trim) except -1
-    cdef int allocate_flat(self, Pool pool, int64_t count, DType element, Memory place) except -1
-    cdef int take_memory(self, Pool pool, Memory place, bint may_trim) except -1
+    cdef int allocate(
+        self, MemoryPool pool, shape, DType element, Memory place, bint may_trim
+    ) except -1
+    cdef int allocate_flat(
+        self, MemoryPool pool, int64_t count, DType element, Memory place
+    ) except -1
+    cdef int take_memory(self, MemoryPool pool, Memory place, bint may_trim) except -1
     cdef void share(self, View other) noexcept
     cdef int set_shape(self, shape) except -1
     cdef void set_compact_strides(self) noexcept

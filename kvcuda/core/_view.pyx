@@ -17,9 +17,9 @@ from ._memory cimport Allocation
 cdef int64_t MAX_BYTES = <int64_t>1 << 60
 
 
-cdef int check_rank(Py_ssize_t rank) except -1:
-    if rank > MAX_DIMS:
-        raise ValueError(f"an array has at most {<int>MAX_DIMS} dimensions, not {rank}")
+cdef int check_num_dims(Py_ssize_t num_dims) except -1:
+    if num_dims > MAX_DIMS:
+        raise ValueError(f"an array has at most {<int>MAX_DIMS} dimensions, not {num_dims}")
     return 0
 
 
@@ -27,17 +27,21 @@ cdef int check_rank(Py_ssize_t rank) except -1:
 cdef class View(Region):
     """A view never changes once it is handed out, so `index` and the like act on a new copy."""
 
-    cdef int allocate(self, Pool pool, shape, DType element, Memory place, bint may_trim) except -1:
+    cdef int allocate(
+        self, MemoryPool pool, shape, DType element, Memory place, bint may_trim
+    ) except -1:
         self.element = element
         self.set_shape(shape)
         return self.take_memory(pool, place, may_trim)
 
-    cdef int allocate_flat(self, Pool pool, int64_t count, DType element, Memory place) except -1:
+    cdef int allocate_flat(
+        self, MemoryPool pool, int64_t count, DType element, Memory place
+    ) except -1:
         """For a step's own buffers."""
-        self.element, self.rank, self.extent[0] = element, 1, count
+        self.element, self.num_dims, self.extent[0] = element, 1, count
         return self.take_memory(pool, place, False)
 
-    cdef int take_memory(self, Pool pool, Memory place, bint may_trim) except -1:
+    cdef int take_memory(self, MemoryPool pool, Memory place, bint may_trim) except -1:
         self.pool, self.place = pool, place
         self.set_compact_strides()
         cdef Allocation allocation = pool.allocate(
@@ -52,15 +56,15 @@ cdef class View(Region):
         self.producer = other.producer
         self.data, self.low, self.high = other.data, other.low, other.high
         self.element, self.place, self.frozen = other.element, other.place, other.frozen
-        self.rank = other.rank
+        self.num_dims = other.num_dims
         memcpy(self.extent, other.extent, sizeof(self.extent))
         memcpy(self.stride, other.stride, sizeof(self.stride))
 
     cdef int set_shape(self, shape) except -1:
         cdef double nbytes = self.element.itemsize
-        check_rank(len(shape))
-        self.rank = len(shape)
-        for axis in range(self.rank):
+        check_num_dims(len(shape))
+        self.num_dims = len(shape)
+        for axis in range(self.num_dims):
             self.extent[axis] = read_int(shape[axis], "a size in shape", 0, INT64_MAX)
             nbytes *= max(self.extent[axis], 1)
         if nbytes > MAX_BYTES:
@@ -69,7 +73,7 @@ cdef class View(Region):
 
     cdef void set_compact_strides(self) noexcept:
         cdef int64_t stride = self.element.itemsize
-        for axis in reversed(range(self.rank)):
+        for axis in reversed(range(self.num_dims)):
             self.stride[axis] = stride
             stride *= max(self.extent[axis], 1)
 
@@ -77,7 +81,7 @@ cdef class View(Region):
         self.low = self.high = <uintptr_t>self.data
         if self.count():
             self.high += self.element.itemsize
-            for axis in range(self.rank):
+            for axis in range(self.num_dims):
                 if self.stride[axis] < 0:
                     self.low += self.stride[axis] * (self.extent[axis] - 1)
                 else:
@@ -85,19 +89,19 @@ cdef class View(Region):
 
     cdef int64_t count(self) noexcept:
         cdef int64_t count = 1
-        for axis in range(self.rank):
+        for axis in range(self.num_dims):
             count *= self.extent[axis]
         return count
 
     cdef tuple get_shape(self):
-        return tuple([self.extent[axis] for axis in range(self.rank)])
+        return tuple([self.extent[axis] for axis in range(self.num_dims)])
 
     cdef tuple get_strides(self):
-        return tuple([self.stride[axis] for axis in range(self.rank)])
+        return tuple([self.stride[axis] for axis in range(self.num_dims)])
 
     cdef bint is_compact(self) noexcept:
         cdef int64_t stride = self.element.itemsize
-        for axis in reversed(range(self.rank)):
+        for axis in reversed(range(self.num_dims)):
             if self.extent[axis] != 1 and self.stride[axis] != stride:
                 return self.count() == 0
             stride *= self.extent[axis]
@@ -116,9 +120,9 @@ cdef class View(Region):
             raise ValueError(f"{name} is read-only, but kvcuda would write to it")
         if self.is_compact():
             return 0
-        for axis in range(self.rank):
+        for axis in range(self.num_dims):
             reach = self.element.itemsize  # Of all the axes inside this one.
-            for other in range(self.rank):
+            for other in range(self.num_dims):
                 if other != axis and abs(self.stride[other]) <= abs(self.stride[axis]):
                     reach += abs(self.stride[other]) * (self.extent[other] - 1)
             if self.extent[axis] > 1 and abs(self.stride[axis]) < reach:
@@ -155,7 +159,7 @@ cdef class View(Region):
         cdef int64_t extent[MAX_DIMS]
         cdef int64_t stride[MAX_DIMS]
         cdef Py_ssize_t start = 0, stop = 0, step = 0, length = 0
-        cdef int axis = 0, unnamed = self.rank, ellipses = 0
+        cdef int axis = 0, unnamed = self.num_dims, ellipses = 0
         for key in keys:
             ellipses += key is Ellipsis
             unnamed -= key is not Ellipsis and key is not None
@@ -163,7 +167,7 @@ cdef class View(Region):
             raise IndexError(f"too many indices for shape {self.get_shape()}: {keys}")
         memcpy(extent, self.extent, sizeof(extent))
         memcpy(stride, self.stride, sizeof(stride))
-        self.rank = 0
+        self.num_dims = 0
         for key in keys if ellipses else keys + (Ellipsis,):
             if key is Ellipsis:
                 for _ in range(unnamed):
@@ -190,11 +194,12 @@ cdef class View(Region):
         return 0
 
     cdef int permute(self, axes) except -1:
-        order = [read_int(axis, "axis", -self.rank, self.rank - 1) % self.rank for axis in axes]
-        if sorted(order) != list(range(self.rank)):
-            raise ValueError(f"axes {tuple(axes)} must name each of {self.rank} axes once")
+        cdef int count = self.num_dims
+        order = [read_int(axis, "axis", -count, count - 1) % count for axis in axes]
+        if sorted(order) != list(range(self.num_dims)):
+            raise ValueError(f"axes {tuple(axes)} must name each of {self.num_dims} axes once")
         shape, strides = self.get_shape(), self.get_strides()
-        for axis in range(self.rank):
+        for axis in range(self.num_dims):
             self.extent[axis], self.stride[axis] = shape[order[axis]], strides[order[axis]]
         return 0
 
@@ -212,8 +217,8 @@ cdef class View(Region):
             return 0
         # From the inside out, each new axis takes its elements from a run of evenly spaced ones.
         cdef int64_t left = 1, stride = self.element.itemsize
-        cdef int source = old.rank
-        for axis in reversed(range(self.rank)):
+        cdef int source = old.num_dims
+        for axis in reversed(range(self.num_dims)):
             while left % self.extent[axis]:
                 source -= 1
                 if left == 1:
@@ -230,7 +235,7 @@ cdef class View(Region):
         return 0
 
     cdef int retype(self, DType element) except -1:
-        cdef int last = self.rank - 1, before = self.element.itemsize, after = element.itemsize
+        cdef int last = self.num_dims - 1, before = self.element.itemsize, after = element.itemsize
         cdef int64_t bits = <int64_t>self.data
         if before != after:
             if last < 0 or self.extent[last] > 1 and self.stride[last] != before:
@@ -250,13 +255,13 @@ cdef class View(Region):
 
     cdef int broadcast(self, View target, str name) except -1:
         shape, strides = self.get_shape(), self.get_strides()
-        cdef int missing = target.rank - self.rank
+        cdef int missing = target.num_dims - self.num_dims
         if missing < 0 or any(
             [size not in (1, target.extent[missing + axis]) for axis, size in enumerate(shape)]
         ):
             raise ValueError(f"{name} has shape {shape}, which does not fit {target.get_shape()}")
-        self.rank = target.rank
-        for axis in range(target.rank):
+        self.num_dims = target.num_dims
+        for axis in range(target.num_dims):
             self.extent[axis] = target.extent[axis]
             repeated = axis < missing or shape[axis - missing] == 1
             self.stride[axis] = 0 if repeated else strides[axis - missing]
@@ -264,7 +269,7 @@ cdef class View(Region):
 
 
 cdef int push_axis(View view, int64_t extent, int64_t stride) except -1:
-    check_rank(view.rank + 1)
-    view.extent[view.rank], view.stride[view.rank] = extent, stride
-    view.rank += 1
+    check_num_dims(view.num_dims + 1)
+    view.extent[view.num_dims], view.stride[view.num_dims] = extent, stride
+    view.num_dims += 1
     return 0

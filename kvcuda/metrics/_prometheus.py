@@ -7,14 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ._record import TransferRecord
-from ._sources import Series, Sources
+from ._sources import MetricSources, Series
 
 _SECONDS = [scale * 10.0**power for power in range(-4, 2) for scale in (1, 2.5, 5)]
 _GIGABITS = [1, 2.5, 5, 10, 25, 50, 100, 200, 300, 400, 800, 1600]
 
 
 class TransferCollector(Collector):
-    def __init__(self, rank: int, refresh: Callable[[], None], sources: Sources) -> None:
+    def __init__(self, rank: int, refresh: Callable[[], None], sources: MetricSources) -> None:
         self._rank, self._refresh, self._sources = rank, refresh, sources
         labels = ["rank", "direction", "peer"]
 

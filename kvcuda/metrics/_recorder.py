@@ -20,7 +20,7 @@ from ..core._threads import run_whole, start_thread
 from ..core._warn import WarnOnce
 from . import _csv
 from ._record import Measured, TransferRecord
-from ._sources import Reading, Source, Sources
+from ._sources import MetricSource, MetricSources, Reading
 
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
@@ -45,7 +45,7 @@ class Recorder:
             raise ValueError("folder is empty; give None for no files")
         self._folder = None if folder is None else _prepare(Path(folder).expanduser().absolute())
         self._collector: TransferCollector | None = None
-        self._sources, self._warn_once = Sources(), WarnOnce()
+        self._sources, self._warn_once = MetricSources(), WarnOnce()
         self._reset()
 
     def _reset(self) -> None:
@@ -69,14 +69,6 @@ class Recorder:
     def flush(self) -> None:
         """Export, now, the record of every transfer that has ended."""
         run_whole(partial(self._export, hurry=True))
-
-    def _add_source(self, read: Callable[[], Iterable[Reading]]) -> Source:
-        """Offer a cache's readings at each scrape, for as long as the caller keeps the result."""
-        return self._sources.add(read)
-
-    def _count_tokens(self, by_tier: dict[str, int]) -> None:
-        if self._collector:
-            self._collector.count_tokens(by_tier)
 
     def _leave_parents_work(self) -> None:
         if self._process != os.getpid():
@@ -133,6 +125,21 @@ class Recorder:
 
     def _warn(self, cause: str) -> None:
         self._warn_once(f"kvcuda is dropping transfer records for {self._folder}: {cause}")
+
+
+def watch_transfer(recorder: Recorder, transfer: Measured | TransferRecord) -> None:
+    """Export a transfer's record once it has ended."""
+    recorder._watch(transfer)
+
+
+def add_metric_source(recorder: Recorder, read: Callable[[], Iterable[Reading]]) -> MetricSource:
+    """Offer a cache's readings at each scrape, for as long as the caller keeps the result."""
+    return recorder._sources.add(read)
+
+
+def count_prompt_tokens(recorder: Recorder, by_tier: dict[str, int]) -> None:
+    if recorder._collector:
+        recorder._collector.count_tokens(by_tier)
 
 
 def _read(

@@ -28,10 +28,10 @@ class Reading(NamedTuple):
 Values = Counter[tuple[Series, tuple[str, ...]]]
 
 
-class Source:
-    """One cache's place among the `Sources`, which hold it weakly."""
+class MetricSource:
+    """One cache's place among the `MetricSources`, which hold it weakly."""
 
-    def __init__(self, sources: Sources, read: Callable[[], Iterable[Reading]]) -> None:
+    def __init__(self, sources: MetricSources, read: Callable[[], Iterable[Reading]]) -> None:
         self._sources, self.read = sources, read
         self.counted = Values()  # Its counters when they were last read.
 
@@ -40,20 +40,20 @@ class Source:
         self._sources.remove(self)
 
 
-class Sources:
+class MetricSources:
     """The sums over all the caches of a recorder. A counter never falls when a cache goes."""
 
     def __init__(self) -> None:
-        self._live: list[weakref.ref[Source]] = []
+        self._live: list[weakref.ref[MetricSource]] = []
         self._totals, self._lock = Values(), Lock("Recorder")
 
-    def add(self, read: Callable[[], Iterable[Reading]]) -> Source:
-        source = Source(self, read)
+    def add(self, read: Callable[[], Iterable[Reading]]) -> MetricSource:
+        source = MetricSource(self, read)
         with self._lock:
             self._live = [ref for ref in self._live if ref()] + [weakref.ref(source)]
         return source
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: MetricSource) -> None:
         with self._lock:
             self._take_readings(source, Values())
             self._live = [ref for ref in self._live if ref() is not source]
@@ -66,7 +66,7 @@ class Sources:
             values.update(self._totals)
         return values
 
-    def _take_readings(self, source: Source, gauges: Values) -> None:
+    def _take_readings(self, source: MetricSource, gauges: Values) -> None:
         for series, labels, value in source.read():
             if series.is_counter:
                 self._totals[series, labels] += value - source.counted[series, labels]

@@ -7,7 +7,7 @@ cimport cython
 from ..core._args cimport ReportChecksumArgs
 from ..core._backend cimport COPY, ZERO, new_command, new_launch
 from ..core._dtypes cimport as_dtype
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._view cimport DEVICE, MAPPED, PINNED
 
 
@@ -15,7 +15,7 @@ from ..core._view cimport DEVICE, MAPPED, PINNED
 cdef class Checksum:
     """It serves one parcel at a time, so that none has to allocate."""
 
-    def __cinit__(self, Pool pool not None):
+    def __cinit__(self, MemoryPool pool not None):
         self.sums, self.report = View.__new__(View), View.__new__(View)
         self.sums.allocate_flat(pool, 2, as_dtype(np.int64), DEVICE)
         place = MAPPED if pool.timeline.backend.can_map else PINNED
@@ -42,7 +42,7 @@ cdef class Checksum:
         args.report = <uint64_t*>self.report.data if is_mapped else args.sum + 1
         backend = stream.timeline.backend
         command = new_launch(backend.kernels["report_checksum"], &args, sizeof(args), 1, 1)
-        backend.submit(stream.handle, &command, 0)  # The route's event, which follows, holds us.
+        backend.submit(stream.handle, &command, 0)  # The transfer's last event holds us.
         if not is_mapped:
             command = new_command(COPY)
             command.src, command.dst = <char*>args.report, self.report.data

@@ -8,15 +8,15 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core._device import Device, DeviceLike
+from ..core._device import Device, DeviceLike, memory_pool_of
 from ..core._integers import read_int
 from ..core._memory import Pinning
 from ..core._pinned import pin_fresh, require_host_room
 from ..paged._spec import MAX_INDEX, Spec, format_of, require_spec
 from ..paged._units import Units, host_units, read_specs
+from ._descriptor import Spacing
 from ._link import link_of
 from ._packing import max_spill_bytes, require_mapping, require_packable, stored_layer_bytes
-from ._route import Spacing
 from ._spills import Spills
 
 CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
@@ -61,31 +61,7 @@ class HostCache:
         self._spacing = Spacing(chunk_blocks, run_blocks, units.unit_bytes)
         self._spills = None
         if packed:
-            self._spills = Spills(device._pool, self._num_blocks, max_spill_bytes(spec))
-
-    def _body(self, block: int) -> NDArray[np.uint8]:
-        """A view of a block's bytes, or of its body. It waits for nothing."""
-        chunk, index = divmod(block, self._spacing.chunk_blocks)
-        run, index = divmod(index, self._spacing.run_blocks)
-        start = run * self._spacing.run_stride_bytes + index * self._block_bytes
-        return self._chunks[chunk].array[start : start + self._block_bytes]
-
-    def _pieces(self, block: int) -> list[NDArray[np.uint8]]:
-        """Views of a block whose offload has ended. End to end, they are its stored form."""
-        spill = self._spills.array(block) if self._spills else None
-        return [self._body(block)] if spill is None else [self._body(block), spill]
-
-    def _room(self, block: int, nbytes: int) -> list[NDArray[np.uint8]]:
-        """Views that take a stored form of `nbytes`, once no transfer is using the body.
-
-        The spill is new, so queued work keeps the one that it was given.
-        """
-        least = self._block_bytes
-        most = least + (max_spill_bytes(self._spec) if self._spills else 0)
-        if not least <= nbytes <= most:
-            raise ValueError(f"a block has {least:,} to {most:,} bytes, not {nbytes:,}")
-        spill = self._spills.replace(block, nbytes - least) if self._spills else None
-        return [self._body(block)] if spill is None else [self._body(block), spill]
+            self._spills = Spills(memory_pool_of(device), self._num_blocks, max_spill_bytes(spec))
 
     def _settle(self) -> None:
         """Give back what the offloads that have ended had reserved, and did not use."""
@@ -101,7 +77,7 @@ class HostCache:
         if self._spills:
             self._spills.clear()
             self._device.trim()
-        self._device._pool.unpin_dropped()
+        memory_pool_of(self._device).unpin_dropped()
 
     def __enter__(self) -> Self:
         return self
@@ -138,6 +114,39 @@ class HostCache:
         """
         bodies = self._pinned_bytes if self._chunks else 0
         return bodies + (self._spills.nbytes if self._spills else 0)
+
+
+def body_of(host: HostCache, block: int) -> NDArray[np.uint8]:
+    """A view of a block's bytes, or of its body. It waits for nothing."""
+    chunk, index = divmod(block, host._spacing.chunk_blocks)
+    run, index = divmod(index, host._spacing.run_blocks)
+    start = run * host._spacing.run_stride_bytes + index * host._block_bytes
+    return host._chunks[chunk].array[start : start + host._block_bytes]
+
+
+def stored_segments(host: HostCache, block: int) -> list[NDArray[np.uint8]]:
+    """Views of a block whose offload has ended. End to end, they are its stored form."""
+    spill = host._spills.array(block) if host._spills else None
+    return [body_of(host, block)] if spill is None else [body_of(host, block), spill]
+
+
+def segments_to_fill(host: HostCache, block: int, nbytes: int) -> list[NDArray[np.uint8]]:
+    """Views that take a stored form of `nbytes`, once no transfer is using the body.
+
+    The spill is new, so queued work keeps the one that it was given.
+    """
+    least = host._block_bytes
+    most = least + (max_spill_bytes(host._spec) if host._spills else 0)
+    if not least <= nbytes <= most:
+        raise ValueError(f"a block has {least:,} to {most:,} bytes, not {nbytes:,}")
+    spill = host._spills.replace(block, nbytes - least) if host._spills else None
+    return [body_of(host, block)] if spill is None else [body_of(host, block), spill]
+
+
+def spills_of(host: HostCache) -> Spills:
+    """Only a packed host cache has them."""
+    assert host._spills is not None
+    return host._spills
 
 
 def shared_host_caches(
@@ -182,7 +191,7 @@ def _units_per_chunk(units: Units) -> int:
 
 
 def _pin(device: Device, units: Units, what: str) -> tuple[Pinning, ...]:
-    device._pool.unpin_dropped()
+    memory_pool_of(device).unpin_dropped()
     require_host_room(units.nbytes, what)
     step = _units_per_chunk(units)
     counts = (min(step, units.num_units - first) for first in range(0, units.num_units, step))

@@ -13,17 +13,17 @@ from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
 
-from ..core._device import Priority
+from ..core._device import Priority, timeline_of, memory_pool_of, read_priority
 from ..core._integers import read_int
-from ..core._stream import Event, Stream
+from ..core._stream import Event, Stream, refuse_capture
 from ..metrics._record import TransferRecord, milliseconds_since
-from ..metrics._recorder import Recorder, choose_recorder
+from ..metrics._recorder import Recorder, choose_recorder, watch_transfer
 from ..metrics._trace import span
-from ..paged import BlockCache
+from ..paged._base import BlockCache, planes_of
 from ._host_cache import HostCache
-from ._link import SLICE_BYTES, Band, Ticket, link_of
-from ._packing import Spillway
-from ._route import Blocks, Route
+from ._link import SLICE_BYTES, Band, QueueEntry, link_of
+from ._packing import SpillTable
+from ._descriptor import BlockIds, CopyDescriptor
 from ._transfer import Transfer
 
 # Layers arrive in groups: a small one first, then sixteenths, or more where the link needs larger
@@ -33,7 +33,7 @@ FIRST_SLICE_BYTES = 8 << 20
 
 log = logging.getLogger("kvcuda.offload")
 
-_Plan = namedtuple("_Plan", "lane on_gpu on_host route")  # A transfer with checked arguments.
+_CheckedTransfer = namedtuple("_CheckedTransfer", "queue on_gpu on_host desc")
 
 
 class Mover:
@@ -62,10 +62,12 @@ class Mover:
             raise ValueError(f"host is for {host.device}, but cache is on {cache.device}")
         self._staging_bytes = read_int(staging_bytes, "staging_bytes", 1, 2**62)
         self._cache, self._host, self._recorder = cache, host, choose_recorder(recorder, rank)
+        self._timeline = timeline_of(cache.device)
         self._link = link = link_of(cache.device)
         # A queued transfer holds the planes, so it keeps its order even if its cache is dropped.
-        self._cache_usage = link.usage(cache._planes, cache.num_blocks, cache._planes.spans())
-        self._host_usage = link.usage(host, host.num_blocks)
+        self._planes = planes = planes_of(cache)
+        self._cache_tracker = link.tracker(planes, cache.num_blocks, planes.spans())
+        self._host_tracker = link.tracker(host, host.num_blocks)
 
     @property
     def recorder(self) -> Recorder | None:
@@ -121,46 +123,46 @@ class Mover:
         waited_ms = milliseconds_since(since)
         if not (request_id is None or isinstance(request_id, str | Integral)):
             raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
-        caller = self._cache.device._timeline.resolve(stream)
-        caller._refuse_capture("a transfer")
-        direction, host, ticket = "retrieve" if to_cache else "offload", self._host, Ticket()
+        caller = self._timeline.resolve(stream)
+        refuse_capture(caller, "a transfer")
+        direction, host, entry = "retrieve" if to_cache else "offload", self._host, QueueEntry()
         try:
             with span(direction):
                 called = self._link.clock.record(timing=True)
                 called.done()  # The host device would otherwise leave it for later.
-                plan = self._plan(to_cache, blocks, host_blocks, priority)
-                count = len(plan.route)
+                checked = self._check(to_cache, blocks, host_blocks, priority)
+                count = len(checked.desc)
                 nbytes = count * self._cache.spec.block_bytes
                 record = TransferRecord(request_id, direction, "host", nbytes)
-                start, layers = self._submit(plan, ticket, caller, after, layerwise, record)
+                start, layers = self._submit(checked, entry, caller, after, layerwise, record)
                 log.debug("queued %s of %d blocks for request %r", direction, count, request_id)
-                link_bytes, spillway = count * host._block_bytes, plan.route.spillway
+                link_bytes, spill_table = count * host._block_bytes, checked.desc.spill_table
                 transfer = Transfer(
-                    record, waited_ms, called, start, layers, link_bytes, spillway, host
+                    record, waited_ms, called, start, layers, link_bytes, spill_table, host
                 )
                 if self._recorder:
-                    self._recorder._watch(transfer)
+                    watch_transfer(self._recorder, transfer)
         except BaseException:
-            _wait_for_orphan(caller, ticket)
+            _wait_for_orphan(caller, entry)
             raise
         return transfer
 
-    def _plan(
+    def _check(
         self, to_cache: bool, blocks, host_blocks, priority: Priority
-    ) -> _Plan:
+    ) -> _CheckedTransfer:
         cache, host = self._cache, self._host
-        lane = self._link.lane(to_cache, urgent=cache.device._read_priority(priority) < 0)
-        on_gpu = Blocks(blocks, "blocks", cache.num_blocks, to_cache, cache.null_block)
-        on_host = Blocks(host_blocks, "host_blocks", host.num_blocks, not to_cache)
+        queue = self._link.queue(to_cache, urgent=read_priority(cache.device, priority) < 0)
+        on_gpu = BlockIds(blocks, "blocks", cache.num_blocks, to_cache, cache.null_block)
+        on_host = BlockIds(host_blocks, "host_blocks", host.num_blocks, not to_cache)
         if len(on_gpu) != len(on_host):
             raise ValueError(f"blocks has {len(on_gpu)} ids, but host_blocks has {len(on_host)}")
-        route = self._route(to_cache, on_gpu, on_host, lane.slice_bytes)
-        return _Plan(lane, on_gpu, on_host, route)
+        desc = self._describe(to_cache, on_gpu, on_host, queue.slice_bytes)
+        return _CheckedTransfer(queue, on_gpu, on_host, desc)
 
     def _submit(
         self,
-        plan: _Plan,
-        ticket: Ticket,
+        checked: _CheckedTransfer,
+        entry: QueueEntry,
         caller: Stream,
         after: Sequence[Event] | None,
         layerwise: bool,
@@ -171,42 +173,44 @@ class Mover:
         With None, it follows what `caller` has queued, and transfers on caches that share memory.
         Returns its start and each layer's end. Without a `record` it is not timed: it has no start.
         """
-        lane, on_gpu, on_host, route = plan
+        queue, on_gpu, on_host, desc = checked
         host, link, spills, timing = self._host, self._link, self._host._spills, record is not None
-        ends = (self._host_usage, on_host), (self._cache_usage, on_gpu)
-        source, target = ends if lane.to_cache else ends[::-1]
-        reserved = spills.reserve(route) if spills and not lane.to_cache else None
+        ends = (self._host_tracker, on_host), (self._cache_tracker, on_gpu)
+        source, target = ends if queue.to_cache else ends[::-1]
+        reserved = spills.reserve(desc) if spills and not queue.to_cache else None
         awaited = [caller.record()] if after is None else [*after]
-        bands = self._bands(len(route), layerwise)
+        bands = self._bands(len(desc), layerwise)
 
-        with lane.lock:
-            lane.pipeline.reserve(route)
+        with queue.lock:
+            queue.pipeline.reserve(desc)
             with link.lock:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
-                earlier = link.book(lane, ticket, source, target, follow_aliases=after is None)
+                earlier = link.book(queue, entry, source, target, follow_aliases=after is None)
                 if spills and reserved:
                     spills.book(reserved)
                 elif spills:
-                    spills.lend(route)
+                    spills.lend(desc)
             ended = None
             try:
-                start, layers = lane.queue(route, ticket, awaited, earlier, bands, timing)
-                ended = ticket.end
+                start, layers = queue.submit(desc, entry, awaited, earlier, bands, timing)
+                ended = entry.end
             except BaseException:
                 if self._recorder and record:
-                    self._recorder._watch(replace(record, status="failed"))
+                    watch_transfer(self._recorder, replace(record, status="failed"))
                 raise
             finally:
                 if spills and reserved:
                     spills.watch(reserved, ended)
-                ticket.queueing.release()
+                entry.queueing.release()
         return start, layers
 
-    def _route(self, to_cache: bool, on_gpu: Blocks, on_host: Blocks, slice_bytes: int) -> Route:
+    def _describe(
+        self, to_cache: bool, on_gpu: BlockIds, on_host: BlockIds, slice_bytes: int
+    ) -> CopyDescriptor:
         host, num_layers = self._host, self._cache.spec.num_layers
-        route = Route(
-            self._cache._planes,
+        desc = CopyDescriptor(
+            self._planes,
             on_gpu,
             on_host,
             host._chunks,
@@ -219,8 +223,8 @@ class Mover:
         )
         if host.packed and to_cache:
             host._settle()
-            route.spillway = Spillway(host.device._pool, len(route), written=False)
-        return route
+            desc.spill_table = SpillTable(memory_pool_of(host.device), len(desc), written=False)
+        return desc
 
     def _bands(self, num_blocks: int, layerwise: bool) -> list[Band]:
         total, layer_bytes = self._cache.spec.num_layers, self._host._layer_bytes
@@ -252,19 +256,19 @@ def queue_transfer(
     if mover._recorder:
         given = to_cache, blocks, host_blocks, stream, priority
         return mover._move(*given, False, None, None, after).event
-    stream._refuse_capture("a transfer")
-    ticket = Ticket()
+    refuse_capture(stream, "a transfer")
+    entry = QueueEntry()
     try:
         with span("retrieve" if to_cache else "offload"):
-            plan = mover._plan(to_cache, blocks, host_blocks, priority)
-            mover._submit(plan, ticket, stream, after, False, None)
+            checked = mover._check(to_cache, blocks, host_blocks, priority)
+            mover._submit(checked, entry, stream, after, False, None)
     except BaseException:
-        _wait_for_orphan(stream, ticket)
+        _wait_for_orphan(stream, entry)
         raise
-    return ticket.end
+    return entry.end
 
 
-def _wait_for_orphan(caller: Stream, ticket: Ticket) -> None:
+def _wait_for_orphan(caller: Stream, entry: QueueEntry) -> None:
     """A call that raises gives no handle to wait for, so its stream waits for what was queued."""
-    if ticket.end:
-        caller.wait(ticket.end)
+    if entry.end:
+        caller.wait(entry.end)

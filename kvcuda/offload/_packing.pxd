@@ -8,7 +8,7 @@ from ..core._view cimport View
 
 
 @cython.final
-cdef class Spillway:
+cdef class SpillTable:
     cdef View table  # A Spill for each block, or one for all.
     cdef View spilled, report  # The pack kernel's counts, on the device and then on the host.
     cdef int64_t step
@@ -17,7 +17,7 @@ cdef class Spillway:
     cdef set reports  # Those point into these.
 
     cdef void point(self, int64_t index, char* address, int64_t nbytes) noexcept
-    cdef int count_later(self, Spillway writer, int64_t index) except -1
+    cdef int count_later(self, SpillTable writer, int64_t index) except -1
     cdef void aim(self, StageBlocksArgs* args, int64_t first) noexcept
     cdef int begin(self, Stream stream) except -1
     cdef int end(self, Stream stream) except -1

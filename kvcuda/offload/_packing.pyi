@@ -1,7 +1,7 @@
 from typing import final
 
 from ..core._device import Device
-from ..core._memory import Pool
+from ..core._memory import MemoryPool
 from ..core._ndarray import ndarray
 from ..paged._format import BlockFormat
 from ..paged._spec import Spec
@@ -17,9 +17,9 @@ def body_bytes(spec: Spec) -> int: ...
 def max_spill_bytes(spec: Spec) -> int: ...
 
 @final
-class Spillway:
+class SpillTable:
     def __init__(
-        self, pool: Pool, count: int, written: bool, shared: ndarray | None = None
+        self, pool: MemoryPool, count: int, written: bool, shared: ndarray | None = None
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...

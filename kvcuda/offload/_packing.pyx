@@ -13,10 +13,11 @@ from libc.string cimport memset
 from ..core._args cimport Spill, StageBlocksArgs, packed_body_bytes, padded_values
 from ..core._backend cimport COPY, ZERO, new_command
 from ..core._dtypes cimport as_dtype
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, MAPPED, Memory, View
 
+from ..core._device import backend_of
 from ..paged._spec import format_of
 
 MAX_LAYER_BYTES = 256 << 20  # A grid has at most 65,535 tiles to a page.
@@ -43,7 +44,7 @@ def require_packable(spec):
 
 
 def require_mapping(device):
-    if not device._backend.can_map:
+    if not backend_of(device).can_map:
         raise RuntimeError(f"packed=True needs mapped host memory, which {device} refuses")
 
 
@@ -64,20 +65,20 @@ def max_spill_bytes(spec):
     return spec.num_layers * stored_layer_bytes(format_of(spec), True)[1]
 
 
-cdef View new_buffer(Pool pool, int64_t nbytes, Memory place):
+cdef View new_buffer(MemoryPool pool, int64_t nbytes, Memory place):
     cdef View buffer = View.__new__(View)
     buffer.allocate_flat(pool, nbytes, as_dtype(np.uint8), place)
     return buffer
 
 
 @cython.final
-cdef class Spillway:
+cdef class SpillTable:
     """The spills of `count` blocks, which start with none, or else one `shared` by all blocks.
 
     It does not keep their memory alive, so that a transfer's handle can have it.
     """
 
-    def __init__(self, Pool pool not None, int64_t count, bint written, View shared=None):
+    def __init__(self, MemoryPool pool not None, int64_t count, bint written, View shared=None):
         self.step, self.reports = shared is None, set()
         self.table = new_buffer(pool, count * sizeof(Spill), MAPPED)
         memset(self.table.data, 0, count * sizeof(Spill))
@@ -91,7 +92,7 @@ cdef class Spillway:
     cdef void point(self, int64_t index, char* address, int64_t nbytes) noexcept:
         (<Spill*>self.table.data)[index] = Spill(address, nbytes)
 
-    cdef int count_later(self, Spillway writer, int64_t index) except -1:
+    cdef int count_later(self, SpillTable writer, int64_t index) except -1:
         self.counts.push_back(<uint32_t*>writer.report.data + index)
         self.reports.add(writer.report)
         return 0

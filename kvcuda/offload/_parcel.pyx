@@ -1,4 +1,4 @@
-"""Part of a cache in one flat buffer, for a peer, by way of the Mover's lanes.
+"""Part of a cache in one flat buffer, for a peer, by way of the Mover's queues.
 
 A parcel is laid out as a host cache of its pieces would be. If it is packed, the one spill that
 they share follows their bodies, so that what was used of a buffer is always its beginning.
@@ -13,15 +13,15 @@ from ..core._stream cimport Event
 from ..core._view cimport View
 from ..paged._planes cimport Planes
 from ._checksum cimport Checksum
-from ._packing cimport Spillway
-from ._route cimport Blocks, Route
+from ._packing cimport SpillTable
+from ._descriptor cimport BlockIds, CopyDescriptor
 
-from ._link import Ticket, link_of
+from ._link import QueueEntry, link_of
 from ._packing import MAX_PACKED_BYTES, require_mapping, stored_layer_bytes
 
 
 @cython.final
-cdef class Section:
+cdef class CacheSection:
     """Some heads of a cache, with each block cut into pieces of `piece_tokens` tokens.
 
     A state is not cut: it is one piece of one token, and `heads` does not matter.
@@ -56,14 +56,14 @@ cdef class Section:
 
 
 @cython.final
-cdef class Pieces:
+cdef class PieceList:
     """The pieces that hold tokens `start` to `stop` of `blocks`. `start` begins a piece."""
 
-    cdef readonly Section section
+    cdef readonly CacheSection section
     cdef vector[int32_t] ids  # Piece j of a block has the id `block * block_pieces + j`.
     cdef uint32_t short_tokens  # Of the last one, unless it is whole.
 
-    def __cinit__(self, Section section not None, blocks, int64_t start, int64_t stop):
+    def __cinit__(self, CacheSection section not None, blocks, int64_t start, int64_t stop):
         cdef vector[int32_t] listed
         cdef int64_t i, size = section.piece_tokens, per_block = section.block_pieces
         read_ints(blocks, "blocks", 0, section.planes.num_blocks - 1, listed)
@@ -88,35 +88,36 @@ cdef class ParcelBuffer:
     cdef readonly View memory
     cdef readonly Event event
     cdef Checksum summed
-    cdef Spillway spillway
+    cdef SpillTable spill_table
     cdef int64_t known_bytes
-    cdef tuple lanes
+    cdef tuple queues
 
     def __cinit__(self, View memory not None):
         if memory.strides != (1,) or memory.ptr % 16:
             raise ValueError("memory must be flat bytes, aligned to 16")
         link = link_of(memory.device)
         self.memory, self.summed = memory, Checksum(memory.pool)
-        self.lanes = link.lane(False, urgent=True), link.lane(True, urgent=True)
+        self.queues = link.queue(False, urgent=True), link.queue(True, urgent=True)
 
     @property
     def nbytes(self):
-        return self.known_bytes + (0 if self.spillway is None else self.spillway.nbytes)
+        return self.known_bytes + (0 if self.spill_table is None else self.spill_table.nbytes)
 
     @property
     def checksum(self):
         return self.summed.result()
 
-    def pack(self, Pieces pieces not None, span, layers, uint32_t seed, bint packed):
+    def gather(self, PieceList pieces not None, span, layers, uint32_t seed, bint packed):
         """Queue a copy of `layers` of the pieces in `span`, with zeros past the last token."""
         self.move(False, pieces, span, layers, seed, packed, -1)
 
-    def unpack(self, Pieces pieces not None, span, layers, uint32_t seed, bint packed, nbytes):
+    def scatter(self, PieceList pieces not None, span, layers, uint32_t seed, bint packed, nbytes):
         """Queue the reverse, from the first `nbytes`. No content can make it stray."""
         self.move(True, pieces, span, layers, seed, packed, nbytes)
 
     cdef int move(
-        self, bint to_cache, Pieces pieces, span, layers, uint32_t seed, bint packed, int64_t nbytes
+        self, bint to_cache, PieceList pieces, span, layers, uint32_t seed, bint packed,
+        int64_t nbytes,
     ) except -1:
         section, pool = pieces.section, self.memory.pool
         require_within(span, "span", pieces.ids.size())
@@ -135,7 +136,7 @@ cdef class ParcelBuffer:
             if most > MAX_PACKED_BYTES:
                 raise ValueError(f"a packed parcel has at most {MAX_PACKED_BYTES:,} bytes")
 
-        cdef Blocks ids = Blocks.__new__(Blocks), places = Blocks.__new__(Blocks)
+        cdef BlockIds ids = BlockIds.__new__(BlockIds), places = BlockIds.__new__(BlockIds)
         cdef int32_t i, first = span.start, count = len(span)
         for i in range(count):
             ids.ids.push_back(pieces.ids[first + i])
@@ -143,25 +144,26 @@ cdef class ParcelBuffer:
         cdef bint is_short = pieces.short_tokens and span.stop == pieces.ids.size()
         self.summed.parcel.seed, self.summed.parcel.short_tokens = seed, pieces.short_tokens
         self.summed.parcel.short_piece = count - 1 if is_short else UINT32_MAX
-        lane = self.lanes[to_cache]
-        cdef Route route = Route(
+        queue = self.queues[to_cache]
+        cdef CopyDescriptor desc = CopyDescriptor(
             section.planes, ids, places, (self.memory,), (INT32_MAX, INT32_MAX, 0), layers,
-            section.body_bytes if packed else section.layer_bytes, lane.slice_bytes, to_cache,
+            section.body_bytes if packed else section.layer_bytes, queue.slice_bytes, to_cache,
             packed, self.summed,
         )
         if packed:
-            route.spillway = Spillway(pool, 1, not to_cache, self.memory[least:nbytes])
-        self.known_bytes, self.spillway = (nbytes, None) if to_cache else (least, route.spillway)
-        ticket, bands = Ticket(), [(layers, lane.slice_bytes)]
+            desc.spill_table = SpillTable(pool, 1, not to_cache, self.memory[least:nbytes])
+        self.known_bytes = nbytes if to_cache else least
+        self.spill_table = None if to_cache else desc.spill_table
+        entry, bands = QueueEntry(), [(layers, queue.slice_bytes)]
         try:
-            with lane.lock, lane.pipeline.keep_gil():
-                lane.pipeline.reserve(route)
-                lane.queue(route, ticket, [], [], bands, False)
+            with queue.lock, queue.pipeline.keep_gil():
+                queue.pipeline.reserve(desc)
+                queue.submit(desc, entry, [], [], bands, False)
         except BaseException:
-            if ticket.end is not None:  # The caller gets no event to wait for.
-                ticket.end.synchronize()
+            if entry.end is not None:  # The caller gets no event to wait for.
+                entry.end.synchronize()
             raise
-        self.event = ticket.end
+        self.event = entry.end
         return 0
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from numbers import Real
 
 from ..core._integers import read_int
-from ..core._stream import Event
+from ..core._stream import Event, peek_done
 from ..metrics._record import TransferRecord
 from ._host_cache import HostCache
-from ._packing import Spillway
+from ._packing import SpillTable
 
 POLL_SECONDS = 0.0002
 
@@ -27,10 +27,10 @@ class Transfer:
         start: Event,
         layers: list[Event],
         body_bytes: int,
-        spillway: Spillway | None,
+        spill_table: SpillTable | None,
         host: HostCache,
     ) -> None:
-        self._crossed, self._host = (body_bytes, spillway), weakref.ref(host)
+        self._crossed, self._host = (body_bytes, spill_table), weakref.ref(host)
         self._record, self._waited_ms = record, waited_ms
         self._called, self._start, self._layers = called, start, layers
 
@@ -79,16 +79,16 @@ class Transfer:
         return self._record
 
     def _count_link_bytes(self) -> int:
-        """Once it has ended. It lets go of the spillway, whose tables are pinned."""
-        nbytes, spillway = self._crossed
-        if spillway:
-            nbytes += spillway.nbytes
+        """Once it has ended. It lets go of the spill table, whose tables are pinned."""
+        nbytes, spill_table = self._crossed
+        if spill_table:
+            nbytes += spill_table.nbytes
             self._crossed = nbytes, None
         return nbytes
 
     def _seems_pending(self) -> bool:
         try:
-            return not self.event._peek()
+            return not peek_done(self.event)
         except RuntimeError:
             return False
 

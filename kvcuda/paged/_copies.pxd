@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uintptr_t
 
 from ..core._args cimport CopyBlocksArgs, CopySlotsArgs
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._stream cimport Stream
 from ..core._view cimport View
 from ._planes cimport Planes
@@ -10,7 +10,7 @@ from ._planes cimport Planes
 
 @cython.final
 cdef class Copies:
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef Planes planes, slot_planes
     cdef tuple written  # Every plane, and the faults.
     cdef list captured_scratch

@@ -113,7 +113,12 @@ cdef class Copies:
 
 
 def copy_or_zero(Planes planes not None, src, dst, Stream stream not None):
-    """See `BlockCache._copy_or_zero`."""
+    """Queue a copy of block `src[i]` over `dst[i]`, or zeros where `src[i]` is -1.
+
+    The null block may be zeroed. The caller sees to it that no block is written twice, or both
+    read and written. The ids travel in the kernel's arguments, so nothing is uploaded, and there is
+    one launch for every 448 pairs.
+    """
     cdef vector[int32_t] sources, targets
     cdef size_t first = 0, count, i
     read_ints(src, "src", -1, planes.num_blocks - 1, sources)

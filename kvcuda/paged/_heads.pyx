@@ -76,7 +76,7 @@ cdef void describe_static_scales(HeadPart* part, View scales, int64_t layer) noe
 cdef int64_t describe_rows(HeadPart* part, View rows) noexcept:
     part.rows = rows.data
     part.row_token_stride_bytes = stride_of(rows, 0)
-    part.row_head_stride_bytes = stride_of(rows, 1) if rows.rank == 3 else 0
+    part.row_head_stride_bytes = stride_of(rows, 1) if rows.num_dims == 3 else 0
     return alignment_bits(rows)
 
 

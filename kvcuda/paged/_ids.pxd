@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
 from ..core._args cimport IdArray
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._stream cimport Stream
 from ..core._view cimport View
 
@@ -11,7 +11,7 @@ from ..core._view cimport View
 @cython.final
 @cython.no_gc
 cdef class Ids:
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef int64_t count
     cdef vector[int32_t] host  # Empty if they were given on the device.
     cdef View device
@@ -23,7 +23,7 @@ cdef inline IdArray id_array(View ids) noexcept:
     return IdArray(ids.data, ids.stride[0], ids.element.itemsize)
 
 
-cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit)
+cdef Ids read_ids(ids, MemoryPool pool, Stream stream, str name, int64_t limit)
 cdef int check_ids(View view, str name) except -1
 cdef int refuse_repeats(
     const vector[int32_t]& ids, str name, int64_t null_block, int64_t per_block

@@ -29,12 +29,12 @@ cdef class Ids:
         return self.device
 
 
-cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit):
+cdef Ids read_ids(ids, MemoryPool pool, Stream stream, str name, int64_t limit):
     """Take ids from -1, which is padding, to below `limit`."""
     cdef Ids result = Ids.__new__(Ids)
     found = adopt(ids, pool, stream, name)
     if not isinstance(found, View):
-        stream._refuse_capture(f"{name} is on the host, and host data")
+        stream.refuse_capture(f"{name} is on the host, and host data")
         read_ints(found, name, -1, limit - 1, result.host)
         result.pool, result.count = pool, result.host.size()
         return result
@@ -47,7 +47,7 @@ cdef Ids read_ids(ids, Pool pool, Stream stream, str name, int64_t limit):
 cdef int check_ids(View view, str name) except -1:
     if view.element is not INT64 and view.element is not INT32:
         raise TypeError(f"{name} on the device is {view.element}, but must be int32 or int64")
-    if view.rank != 1 or view.extent[0] > MAX_INDEX:
+    if view.num_dims != 1 or view.extent[0] > MAX_INDEX:
         raise ValueError(
             f"{name} has shape {view.get_shape()}, but must have one dimension, under 2**31"
         )

@@ -24,8 +24,8 @@ def axes_of(layout: str) -> str:
 def axis_order(layout: str, plane: PlaneFormat) -> list[int]:
     """The axes of [blocks, *plane.shape], from the outermost in a layout to the innermost."""
     outer = ["PNHD".index(axis) for axis in axes_of(layout)]
-    rank = 1 + len(plane.shape)
-    return [axis for axis in outer if axis < rank] + [*range(len(outer), rank)]
+    num_dims = 1 + len(plane.shape)
+    return [axis for axis in outer if axis < num_dims] + [*range(len(outer), num_dims)]
 
 
 def array_shape(layout: str, plane: PlaneFormat, num_blocks: int) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from ..core._copy cimport clear, download
 from ..core._dtypes cimport DType, as_dtype
 from ..core._integers cimport read_int
 from ..core._interop cimport as_input, as_output
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
@@ -77,14 +77,14 @@ cdef int64_t describe_cache(RowPart* part, View cache, View scales, int layer) n
 cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
     part.rows = rows.data
     part.row_token_stride_bytes = stride_of(rows, 0)
-    part.row_head_stride_bytes = stride_of(rows, 1) if rows.rank == 3 else 0
+    part.row_head_stride_bytes = stride_of(rows, 1) if rows.num_dims == 3 else 0
     return alignment_bits(rows)
 
 
 cdef class CacheOps:
     """The base of PagedCache."""
 
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef DType element
     cdef int64_t heads, k_width, v_width, block_size, block_count
     cdef bint has_one_row  # A token has no K and V apart: it is MLA, or has no V.
@@ -307,16 +307,16 @@ cdef class CacheOps:
 
     @cython.final
     cdef inline int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
-        cdef bint has_heads = rows.rank == 3 and rows.extent[1] == self.heads
-        cdef bint needs_none = rows.rank == 2 and self.has_one_row and self.heads == 1
-        if not (has_heads or needs_none) or rows.extent[rows.rank - 1] != width:
+        cdef bint has_heads = rows.num_dims == 3 and rows.extent[1] == self.heads
+        cdef bint needs_none = rows.num_dims == 2 and self.has_one_row and self.heads == 1
+        if not (has_heads or needs_none) or rows.extent[rows.num_dims - 1] != width:
             raise ValueError(
                 f"{name} has shape {rows.get_shape()}, but this cache needs "
                 f"(tokens, {self.heads}, {width}): tokens, KV heads and head size"
             )
         if rows.extent[0] < tokens:
             raise ValueError(f"{name} has {rows.extent[0]} rows, but there are {tokens} slots")
-        if rows.stride[rows.rank - 1] != rows.element.itemsize or rows.place != DEVICE:
+        if rows.stride[rows.num_dims - 1] != rows.element.itemsize or rows.place != DEVICE:
             require_compact_heads(rows, name)
         return 0
 

@@ -31,9 +31,9 @@ cdef inline int64_t stride_of(View view, int axis) noexcept:
 
 cdef inline int64_t alignment_bits(View view) noexcept:
     """The address, the strides and the length of a head, in bytes, ORed together."""
-    cdef int64_t bits = <int64_t>view.data | view.extent[view.rank - 1] * view.element.itemsize
+    cdef int64_t bits = <int64_t>view.data | view.extent[view.num_dims - 1] * view.element.itemsize
     cdef int axis
-    for axis in range(view.rank - 1):
+    for axis in range(view.num_dims - 1):
         bits |= stride_of(view, axis)
     return bits
 

@@ -24,7 +24,7 @@ cdef int64_t MAX_THREADS = 256, MAX_GRID_Z = 65535
 
 
 cdef int require_compact_heads(View view, str name) except -1:
-    cdef int last = view.rank - 1
+    cdef int last = view.num_dims - 1
     if view.extent[last] > 1 and view.stride[last] != view.element.itemsize and view.count():
         raise ValueError(
             f"{name} has a stride of {view.stride[last] // view.element.itemsize} elements along "
@@ -37,7 +37,7 @@ cdef int64_t first_run_bytes(View rows) noexcept:
     """How many bytes from its start an array covers without a gap."""
     cdef int64_t run = rows.element.itemsize if rows.count() else 0
     cdef int axis
-    for axis in reversed(range(rows.rank)):
+    for axis in reversed(range(rows.num_dims)):
         if rows.extent[axis] > 1 and rows.stride[axis] != run:
             break
         run *= rows.extent[axis]

@@ -38,7 +38,7 @@ class CachePool:
         specs = read_specs(specs)
         axes_of(layout)
         scales = _read_scales(specs, k_scale=k_scale, v_scale=v_scale)
-        units = _plan(specs, read_int(nbytes, "nbytes", 0, 2**60))
+        units = _choose_units(specs, read_int(nbytes, "nbytes", 0, 2**60))
         self._open(PoolMemory(specs, units, Device(device), layout, scales))
 
     def __repr__(self) -> str:
@@ -115,7 +115,11 @@ class PoolMemory:
         return cache
 
 
-def _plan(specs: tuple[Spec, ...], nbytes: int) -> Units:
+def units_of(pool: CachePool) -> Units:
+    return pool._units
+
+
+def _choose_units(specs: tuple[Spec, ...], nbytes: int) -> Units:
     paged = {group: spec for group, spec in enumerate(specs) if isinstance(spec, CacheSpec)}
     if len({spec.block_size for spec in paged.values()}) > 1:
         sizes = ", ".join(f"{spec.block_size} in specs[{g}]" for g, spec in paged.items())

@@ -44,7 +44,7 @@ cdef Rotation read_rotation(
 cdef int check_queries(View q, int64_t tokens, int64_t width) except -1:
     if q.element.format not in (FLOAT32, FLOAT16, BFLOAT16):
         raise TypeError(f"q is {q.element}, but must be float32, float16 or bfloat16")
-    if q.rank != 3 or q.extent[2] != width or q.extent[1] > MAX_INDEX:
+    if q.num_dims != 3 or q.extent[2] != width or q.extent[1] > MAX_INDEX:
         raise ValueError(
             f"q has shape {q.get_shape()}, but this cache needs (tokens, query heads, {width})"
         )
@@ -67,7 +67,7 @@ cdef float read_eps(eps) except -1:
 cdef int check_cos_sin(View table, int64_t width) except -1:
     if table.element.format != FLOAT32:
         raise TypeError(f"cos_sin is {table.element}, but must be float32")
-    cdef bint has_rows = table.rank == 2 and 1 <= table.extent[0] <= MAX_INDEX
+    cdef bint has_rows = table.num_dims == 2 and 1 <= table.extent[0] <= MAX_INDEX
     if not has_rows or table.extent[1] % 2 or not 2 <= table.extent[1] <= width:
         raise ValueError(
             f"cos_sin has shape {table.get_shape()}, but must be (positions, R), with a position "
@@ -87,7 +87,7 @@ cdef View read_weight(weight, str name, View q, Stream stream):
     cdef View view = as_input(weight, q.pool, stream, name, LIST_DTYPE)
     if view.element is not q.element and view.element.format != FLOAT32:
         raise TypeError(f"{name} is {view.element}, but must be float32, or {q.element} as q is")
-    if view.rank != 1 or view.extent[0] != q.extent[2]:
+    if view.num_dims != 1 or view.extent[0] != q.extent[2]:
         raise ValueError(f"{name} has shape {view.get_shape()}, but must have ({q.extent[2]},)")
     require_compact_heads(view, name)
     return view

@@ -4,7 +4,7 @@ from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
 from ..core._args cimport BatchRow, CommitArgs
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._stream cimport Event, Stream
 from ..core._view cimport View
 from ._step cimport Step, StepBuffers
@@ -40,7 +40,7 @@ cdef class BlockTable:
     cdef readonly int64_t max_rows, max_blocks, block_size, max_tokens
     cdef readonly int32_t pad
     cdef readonly object device
-    cdef Pool pool
+    cdef MemoryPool pool
     cdef vector[Row] rows
     cdef vector[vector[int32_t]] ids  # By place.
     cdef vector[vector[int32_t]] scratch  # Room for a commit's arguments, which it puts back.

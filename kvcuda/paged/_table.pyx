@@ -20,7 +20,7 @@ from ..core._integers cimport read_int, read_ints
 from ..core._lock cimport acquire
 from ..core._view cimport PINNED
 
-from ..core._device import Device
+from ..core._device import Device, memory_pool_of
 from ..core._ndarray import zeros
 
 cdef DType BYTE = as_dtype("uint8")
@@ -52,7 +52,7 @@ cdef class BlockTable:
             max_tokens = default_max_tokens(rows * self.max_blocks * self.block_size)
         self.max_tokens = read_int(max_tokens, "max_tokens", 1, MAX_COUNT)
         self.device = device = Device(device)
-        self.pool = device._pool
+        self.pool = memory_pool_of(device)
         self.kernel = self.pool.timeline.backend.kernels["commit"]
         self.in_flight = []
 
@@ -181,7 +181,7 @@ cdef class BlockTable:
             raise ValueError(f"rows has {size} entries, over max_rows={self.max_rows}")
         step = self.new_step(size, pad_rows, pad_tokens)
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        queue._refuse_capture("commit()")
+        queue.refuse_capture("commit()")
         self.launch(batch, step, queue)
         for i in range(3):
             batch[i].swap(self.scratch[i])

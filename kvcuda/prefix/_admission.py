@@ -14,15 +14,15 @@ from collections import Counter, defaultdict, deque
 from functools import partial
 from typing import NamedTuple
 
-from ..blocks._keys import Keys
-from ..blocks._ledger import Claim
+from ..blocks._key_chain import KeyChain
+from ..blocks._manager import BlockRefs
 from ..core._stream import Event
 from ..core._threads import Task
 from ._batch_sequence import BatchSequence
-from ._groups import Group
-from ._hits import Hits, Stored
-from ._load import Load
-from ._tiers import Tiers
+from ._groups import LayerGroup
+from ._hit_load import HitLoad
+from ._matcher import PrefixMatcher, StoreMatch
+from ._tiers import CacheTiers
 from ._write_through import WriteThrough
 
 # An idle link starts on this much of a long hit while the blocks for the rest are being taken.
@@ -31,7 +31,7 @@ HEAD_START_BYTES = 128 << 20
 log = logging.getLogger("kvcuda.prefix")
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """One rank's view of one sequence. Depths and positions count blocks."""
 
     in_time: int  # 0 once its timeout has passed.
@@ -43,12 +43,12 @@ class Report(NamedTuple):
     reachable: int  # and those before this one still may.
 
 
-class Part(NamedTuple):
+class LoadPart(NamedTuple):
     """Some of one group's blocks in a load."""
 
     positions: list[int]
-    blocks: Claim
-    load: Load
+    blocks: BlockRefs
+    load: HitLoad
 
     def position(self, index: int, end: int) -> int:
         return self.positions[index] if index < len(self.positions) else end
@@ -57,22 +57,24 @@ class Part(NamedTuple):
 class Admission:
     """Every call needs the lock. Loads start after `after`."""
 
-    def __init__(self, tiers: Tiers, seq: BatchSequence, deadline: float, after: Event) -> None:
+    def __init__(
+        self, tiers: CacheTiers, seq: BatchSequence, deadline: float, after: Event
+    ) -> None:
         self.seq, self._tiers, self._deadline, self._after = seq, tiers, deadline, after
         chain = seq._chain
-        self._hits = Hits(tiers.groups, chain.keys, chain.deepest_hit)
-        self._deepest = self._hits.limit  # Damage and a lack of room lower it.
+        self._matcher = PrefixMatcher(tiers.groups, chain.keys, chain.deepest_hit)
+        self._deepest = self._matcher.limit  # Damage and a lack of room lower it.
         self._deepest_now = self._deepest  # So do the other ranks, until the next poll.
         self._junction = self._num_loaded = 0
         self._num_read = Counter[str]()  # Those of the loaded blocks that came from each store.
         self._target = 0  # The depth that is being loaded.
-        self._found: list[Claim] = []  # What the device already has for that.
-        self.parts: list[Part] = []
-        self._search: Task[Stored] | None = None
+        self._found: list[BlockRefs] = []  # What the device already has for that.
+        self.parts: list[LoadPart] = []
+        self._search: Task[StoreMatch] | None = None
         self._unsearched = deque(tiers.readers)
         self.is_decided = False
         self._match_device()
-        if tiers.readers and self._hits.longest(True, self._depth) < self._deepest:
+        if tiers.readers and self._matcher.longest(True, self._depth) < self._deepest:
             self._start_search()
 
     @property
@@ -82,7 +84,7 @@ class Admission:
     @property
     def _is_over(self) -> bool:
         """Whether it has been closed, or a `reset` or `forget` has voided its hit."""
-        return self.seq._tenure.ended or self.seq._generation != self._tiers.generation
+        return self.seq._scope.ended or self.seq._generation != self._tiers.generation
 
     @property
     def tag(self) -> int:
@@ -100,26 +102,26 @@ class Admission:
             self._match_device()
             self.is_decided = self._depth >= self._deepest or not self._tiers.has_slower_tiers
 
-    def report(self) -> Report:
+    def report(self) -> RankReport:
         in_time = time.monotonic() < self._deadline
         if self.parts:
             arrived = min(p.position(p.load.count_arrived(), self._target) for p in self.parts)
             reachable = min(p.position(p.load.end, self._target) for p in self.parts)
-            return Report(in_time, 0, 0, 0, 0, arrived, reachable)
+            return RankReport(in_time, 0, 0, 0, 0, arrived, reachable)
         if self._search and self._search.done():
             if error := self._search.exception():
                 log.warning("a search of a store failed, so it is a miss: %s", repr(error))
             else:
-                self._hits.add(self._search.result())
+                self._matcher.add(self._search.result())
             self._search = None
-        longest = self._hits.longest(True, self._depth, self._deepest_now)
+        longest = self._matcher.longest(True, self._depth, self._deepest_now)
         if longest < self._deepest_now:  # The host may have lost what made a search needless.
             self._start_search()
-        return Report(
-            in_time, not self._search, longest, -longest, self._hits.chain_depth(True), 0, 0
+        return RankReport(
+            in_time, not self._search, longest, -longest, self._matcher.chain_depth(True), 0, 0
         )
 
-    def decide(self, agreed: Report, loading: set[bytes]) -> bool:
+    def decide(self, agreed: RankReport, loading: set[bytes]) -> bool:
         """Act on all ranks' reports, and return whether it needs another round in this poll.
 
         `loading` has the first key of each load under way. Another of the same waits for that one.
@@ -154,11 +156,11 @@ class Admission:
             seq._hold_hit(0)
             self._num_loaded, self._num_read = 0, Counter()
         depth = self._depth
-        after = [event for blocks in seq._groups for event in blocks.claim.arrivals]
-        seq._begin(self._junction, self._hits.limit)
+        after = [event for blocks in seq._groups for event in blocks.refs.wait_list]
+        seq._begin(self._junction, self._matcher.limit)
         tiers.count_tokens(chain, depth, self._num_loaded, self._num_read)
         for blocks in seq._groups if depth else ():
-            group, copies = blocks.group, WriteThrough(blocks.group, tiers.writer)
+            group, copies = blocks.group, WriteThrough(blocks.group, tiers.writers)
             if not group.is_chain:
                 copies.add_checkpoint(chain, depth, True)
             else:
@@ -169,41 +171,41 @@ class Admission:
         """One store at a time: a slower one is asked only for what the faster ones lack."""
         if self._unsearched and not self._search:
             reader = self._unsearched[0]
-            search = partial(self._hits.search, reader, self._hits.chain_depth(True))
+            search = partial(self._matcher.search, reader, self._matcher.chain_depth(True))
             self._search = reader.start_search(search)
             self._unsearched.popleft()
 
     def _match_device(self) -> None:
-        if (depth := self._hits.longest(False, self._depth)) > self._depth:
+        if (depth := self._matcher.longest(False, self._depth)) > self._depth:
             self.seq._hold_hit(depth)
-        self._junction = max(self._junction, self._hits.chain_depth(False))
+        self._junction = max(self._junction, self._matcher.chain_depth(False))
 
-    def _find_on_device(self, depth: int) -> tuple[list[Claim], list[list[int]]]:
-        """By group: a claim on what the device has for a hit, and the positions that it lacks."""
+    def _find_on_device(self, depth: int) -> tuple[list[BlockRefs], list[list[int]]]:
+        """By group: references to what the device has of a hit, and the positions it lacks."""
         keys, found, missing = self.seq._chain.keys, [], []
         for group in self._tiers.groups:
-            claim, lacking, at = group.ledger.claim(), list[int](), group.first_needed(depth)
-            while (miss := claim.match(keys, at, depth, early=True)) < depth:
+            refs, lacking, at = group.manager.new_refs(), list[int](), group.first_needed(depth)
+            while (miss := refs.match(keys, at, depth, early=True)) < depth:
                 at = depth if group.is_chain else miss + 1
                 lacking += range(miss, at)
-            found.append(claim)
+            found.append(refs)
             missing.append(lacking)
         return found, missing
 
     def _lacks_room(self, depth: int) -> bool:
         found, missing = self._find_on_device(depth)
-        fits = self._tiers.room.fits(list(map(len, missing)))
+        fits = self._tiers.capacity.fits(list(map(len, missing)))
         self._release(found)
         return not fits
 
     def _start_load(self, depth: int, loading: set[bytes]) -> bool:
-        tiers, keys, tenure = self._tiers, self.seq._chain.keys, self.seq._tenure
+        tiers, keys, scope = self._tiers, self.seq._chain.keys, self.seq._scope
         found, missing = self._find_on_device(depth)
         counts = list(map(len, missing))
         if not any(counts) or any(lacking and keys[lacking[0]] in loading for lacking in missing):
             self._release(found)  # The next poll finds those on the device.
             return False
-        if not tiers.room.fits(counts):
+        if not tiers.capacity.fits(counts):
             self._release(found)
             too_deep = bisect_left(range(depth), True, self._depth + 1, key=self._lacks_room)
             self._deepest = self._deepest_now = too_deep - 1
@@ -211,9 +213,9 @@ class Admission:
             return not self.is_decided
         tiers.lock.begin_change()
         self._target, self._found = depth, found
-        tenure.claims.extend(found)
+        scope.ref_lists.extend(found)
         for group, positions in zip(tiers.groups, missing, strict=True):
-            tiers.room.start_taking(group.index, counts)
+            tiers.capacity.start_taking(group.index, counts)
             head = HEAD_START_BYTES // group.cache.spec.block_bytes
             if not (loading or self.parts) and 0 < head < len(positions):
                 self._add_part(group, positions[:head]).queue_from_host(head)
@@ -223,16 +225,16 @@ class Admission:
         loading |= self.first_keys()
         return False
 
-    def _add_part(self, group: Group, positions: list[int]) -> Load:
-        self.seq._tenure.claims.append(blocks := group.ledger.claim())
+    def _add_part(self, group: LayerGroup, positions: list[int]) -> HitLoad:
+        self.seq._scope.ref_lists.append(blocks := group.manager.new_refs())
         blocks.take(len(positions), oldest=True)  # The steps may still be using others.
-        keys, after = self.seq._chain.keys, [self._after, *blocks.arrivals]
-        load = Load(self._tiers, group, keys, positions, blocks.slots(), after, self.seq._tenure)
-        self.parts.append(Part(positions, blocks, load))
+        keys, after = self.seq._chain.keys, [self._after, *blocks.wait_list]
+        load = HitLoad(self._tiers, group, keys, positions, blocks.ids(), after, self.seq._scope)
+        self.parts.append(LoadPart(positions, blocks, load))
         return load
 
-    def _end_load(self, agreed: Report) -> None:
-        """Name the blocks that have arrived on every rank, and hold the hit that they give."""
+    def _end_load(self, agreed: RankReport) -> None:
+        """Give keys to the blocks that have arrived on every rank, and hold the resulting hit."""
         chain, arrived, before = self.seq._chain, agreed.arrived, self._depth
         self._tiers.lock.begin_change()
         by_group = defaultdict[int, Counter[str]](Counter)
@@ -240,10 +242,10 @@ class Admission:
             count = bisect_left(part.positions, arrived)
             by_group[part.load.group.index].update(part.load.count_read(count))
             if part.load.group.is_chain:
-                _name(part.blocks.split(0, count), chain, part.positions[0])
+                _set_keys(part.blocks.split(0, count), chain, part.positions[0])
             else:
                 for at in part.positions[:count]:
-                    _name(part.blocks.split(0, 1), chain.only(at), 0)
+                    _set_keys(part.blocks.split(0, 1), chain.only(at), 0)
         if agreed.reachable < self._target:
             self._deepest = self._deepest_now = agreed.reachable
         self._stop_loading()
@@ -263,13 +265,13 @@ class Admission:
         if self._search and self.is_decided:
             self._search.cancel()
 
-    def _release(self, claims: list[Claim]) -> None:
-        for claim in claims:
-            claim.release()
+    def _release(self, ref_lists: list[BlockRefs]) -> None:
+        for refs in ref_lists:
+            refs.release()
         for group in self._tiers.groups:
-            group.ledger.reap(False)
+            group.manager.collect_released(False)
 
 
-def _name(claim: Claim, chain: Keys, start: int) -> None:
-    claim.name(chain, start)
-    claim.release()
+def _set_keys(refs: BlockRefs, chain: KeyChain, start: int) -> None:
+    refs.set_keys(chain, start)
+    refs.release()

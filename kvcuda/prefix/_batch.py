@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ._admission import Admission, Report
+from ..core._stream import refuse_capture
+from ._admission import Admission, RankReport
 from ._batch_ops import BatchOps
 from ._batch_sequence import BatchSequence
 from ._cache import PrefixCache, read_seconds
+from ._hit_load import HitLoad
 from ._keys import ExtrasAt
-from ._load import Load
 from ._sequence import Sequence
 from ._session_blocks import SessionBlocks
 
@@ -61,12 +62,12 @@ class Batch(BatchOps):
         self._waiting: list[Admission] = []
         self._sessions: list[SessionBlocks] = []  # Until the ranks agree that they have ended.
         queue = self._tiers.device.borrow_stream(stream)
-        queue._refuse_capture("making a Batch")
+        refuse_capture(queue, "making a Batch")
         self._bind(self._tiers, queue, max_rows, max_blocks, max_tokens)
         with self._tiers.lock:
             self._tiers.require_open()
             self._tiers.serve_batches(queue)
-        # No claim covers what was queued before, such as a runtime's warm-up.
+        # No reference covers what was queued before, such as a runtime's warm-up.
         self._made = queue.record()
 
     def __repr__(self) -> str:
@@ -119,12 +120,12 @@ class Batch(BatchOps):
         with self._tiers.lock:
             self._tiers.require_open()
             self._catch_up()
-            ready = [each for each in waiting if each.is_decided and not each.seq._tenure.ended]
+            ready = [each for each in waiting if each.is_decided and not each.seq._scope.ended]
             for each in ready:
                 each.begin_running()
             self._waiting = [each for each in self._waiting if not each.is_decided]
             found = {*self._ready, *(each.seq for each in ready)}
-            still_open = [seq for seq in found if not seq._tenure.ended]
+            still_open = [seq for seq in found if not seq._scope.ended]
             self._ready = sorted(still_open, key=attrgetter("_number"))
 
     def _settle_sessions(self) -> bool:
@@ -142,7 +143,7 @@ class Batch(BatchOps):
                     each.settle(num_valid, bool(has_whole_blocks))
                     self._sessions.remove(each)
                     self._ready += [] if each.is_send else [cast(BatchSequence, each.seq)]
-        return any(not (each.is_send or each.seq._tenure.ended) for each in self._sessions)
+        return any(not (each.is_send or each.seq._scope.ended) for each in self._sessions)
 
     def _advance(self, waiting: list[Admission]) -> bool:
         """Returns whether all are decided. Every rank goes through the same rounds."""
@@ -162,7 +163,7 @@ class Batch(BatchOps):
             with tiers.lock:
                 tiers.require_open()
                 self._catch_up()
-                pairs = zip(asking, map(Report._make, agreed), strict=True)
+                pairs = zip(asking, map(RankReport._make, agreed), strict=True)
                 asking = [each for each, report in pairs if each.decide(report, loading)]
         self._feed_loads(waiting)
         return all(each.is_decided for each in waiting)
@@ -198,6 +199,6 @@ class Batch(BatchOps):
                     room -= count * _cost(load)
 
 
-def _cost(load: Load) -> int:
+def _cost(load: HitLoad) -> int:
     """A block's share of what may be queued."""
     return max(load.group.cache.spec.block_bytes, MAX_QUEUED_BYTES // MAX_QUEUED_BLOCKS)

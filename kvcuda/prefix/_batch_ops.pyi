@@ -4,9 +4,9 @@ from ..core._integers import Integers
 from ..core._stream import Stream
 from ..paged._step import Step
 from ._batch_sequence import BatchSequence
-from ._chain import Chain
 from ._sequence import Sequence
-from ._tiers import Tiers
+from ._tiers import CacheTiers
+from ._token_chain import TokenChain
 
 class BatchOps:
     _ready: list[BatchSequence]
@@ -33,8 +33,13 @@ class BatchOps:
         pad_tokens: int | None = None,
     ) -> Step: ...
     def _bind(
-        self, tiers: Tiers, stream: Stream, max_rows: int, max_blocks: int, max_tokens: int | None
+        self,
+        tiers: CacheTiers,
+        stream: Stream,
+        max_rows: int,
+        max_blocks: int,
+        max_tokens: int | None,
     ) -> None: ...
-    def _new_sequence(self, chain: Chain, generation: int) -> BatchSequence: ...
+    def _new_sequence(self, chain: TokenChain, generation: int) -> BatchSequence: ...
     def _require_stream(self, what: str) -> None: ...
     def _catch_up(self) -> None: ...

@@ -11,8 +11,8 @@ from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ..blocks._ledger cimport Ledger
-from ..blocks._tenure cimport Tenure
+from ..blocks._manager cimport BlockManager
+from ..blocks._ref_scope cimport RefScope
 from ..core._backend cimport PER_THREAD_STREAM
 from ..core._integers cimport read_int, read_ints
 from ..core._lock cimport Lock
@@ -20,14 +20,14 @@ from ..core._stream cimport Event, Stream
 from ..paged._step cimport Step
 from ..paged._table cimport MAX_COUNT, BlockTable, default_max_tokens
 from ._batch_sequence cimport NEVER_CURRENT, BatchSequence
-from ._chain cimport Chain
-from ._groups cimport Group, GroupBlocks
-from ._plan cimport COUNTS, ROWS, STARTS, Plan
-from ._room cimport Room
+from ._token_chain cimport TokenChain
+from ._groups cimport LayerGroup, GroupBlocks
+from ._step_plan cimport COUNTS, ROWS, STARTS, StepPlan
+from ._capacity cimport DeviceCapacity
 from ._sequence cimport Sequence
-from ._update cimport Update
+from ._step_update cimport StepUpdate
 
-from ..blocks._tenure import end_postponed
+from ..blocks._ref_scope import end_postponed
 
 
 cdef class BatchOps:
@@ -37,7 +37,7 @@ cdef class BatchOps:
     cdef Lock lock
     cdef public list _ready  # For the next `poll` to return.
     cdef tuple groups, tables
-    cdef Room room
+    cdef DeviceCapacity capacity
     cdef readonly Stream stream
     cdef readonly int64_t max_rows, max_blocks, max_tokens
     cdef int64_t block_size
@@ -49,9 +49,9 @@ cdef class BatchOps:
     cdef unsigned long thread
 
     def _bind(self, tiers, Stream stream not None, max_rows, max_blocks, max_tokens):
-        cdef Group group
+        cdef LayerGroup group
         cdef BlockTable table
-        self.groups, self.room, self.block_size = tiers.groups, tiers.room, tiers.block_size
+        self.groups, self.capacity, self.block_size = tiers.groups, tiers.capacity, tiers.block_size
         self.stream, self.thread = stream, PyThread_get_thread_ident()
         self.max_rows = read_int(max_rows, "max_rows", 1, MAX_COUNT)
         most = MAX_COUNT // max(self.max_rows, self.block_size)
@@ -120,10 +120,10 @@ cdef class BatchOps:
         """How many of the leading sequences `commit` could take now. It changes nothing."""
         plan = self.read_step(starts, counts)
         with self.lock:
-            self.reap()
+            self.collect_released()
             self.check_step(plan, seqs)
             plan.limit_tokens(self.max_tokens)
-            return plan.make(self.room, self.block_size, False)
+            return plan.make(self.capacity, self.block_size, False)
 
     def commit(self, seqs, starts, counts, *, pad_rows=None, pad_tokens=None):
         """Queue the step in which `seqs[i]` gets `counts[i]` tokens from position `starts[i]`.
@@ -141,7 +141,7 @@ cdef class BatchOps:
             self.check_step(plan, seqs)
             steps = [table.new_step(len(plan.seqs), pad_rows, pad_tokens) for table in self.tables]
             (<BlockTable>self.tables[0]).check_tokens(steps[0], plan.num_tokens)
-            plan.make(self.room, self.block_size, True)
+            plan.make(self.capacity, self.block_size, True)
             self.lock.begin_change()
             self.carry_out(plan, steps)
         cdef Step step = steps[0]
@@ -149,11 +149,11 @@ cdef class BatchOps:
         return step
 
     @cython.final
-    cdef int carry_out(self, Plan plan, list steps) except -1:
+    cdef int carry_out(self, StepPlan plan, list steps) except -1:
         cdef BatchSequence seq
         cdef Event event = None
         cdef int64_t i, generation = self.tiers.generation
-        update = Update(self.groups, self.tiers.writer, self.stream)
+        update = StepUpdate(self.groups, self.tiers.writers, self.stream)
         cdef const int32_t* starts = plan.batch[STARTS].data()
         cdef const int32_t* counts = plan.batch[COUNTS].data()
         cdef tuple seqs = plan.seqs
@@ -168,7 +168,7 @@ cdef class BatchOps:
             update.start_at(<BatchSequence>plan.seqs[i], starts[i], generation)
         try:
             update.publish_windows()
-            update.give_up(plan)
+            update.release_blocks(plan)
             update.take(plan)
             for seq in update.publishers:
                 update.save_states(seq)
@@ -189,7 +189,7 @@ cdef class BatchOps:
         return update.finish(event)
 
     @cython.final
-    cdef Event launch_tables(self, Plan plan, list steps):
+    cdef Event launch_tables(self, StepPlan plan, list steps):
         """Returns the last launch's event.
 
         A state keeps its slot, and its step shows a paged group's positions. So its table needs a
@@ -223,8 +223,8 @@ cdef class BatchOps:
                     continue
                 self.num_state_rows = -1
             table = <BlockTable>self.tables[blocks.group.index]
-            table.set_row(seq.row, blocks.first, blocks.claim.held, blocks.unchanged)
-            blocks.unchanged = blocks.first + blocks.claim.held.size()
+            table.set_row(seq.row, blocks.first, blocks.refs.held, blocks.unchanged)
+            blocks.unchanged = blocks.first + blocks.refs.held.size()
         seq.is_stale = False
         return 0
 
@@ -236,7 +236,7 @@ cdef class BatchOps:
             self._catch_up()
             seq.require_ready()
             self.lock.begin_change()
-            update = Update(self.groups, self.tiers.writer, self.stream)
+            update = StepUpdate(self.groups, self.tiers.writers, self.stream)
             update.at_checkpoint, seq.is_at_start, seq.quiet_before = True, True, 0
             update.start_at(seq, start, self.tiers.generation)
             if update.publishers:
@@ -256,21 +256,21 @@ cdef class BatchOps:
             parent.quiet_before = 0  # Its last block is about to be shared.
             for theirs in parent._groups:
                 needed.push_back(theirs.group.is_state & parent.has_state)
-                held.push_back(theirs.claim.held.size())
-            if not self.room.fits(needed):
-                raise self.room.refusal(needed, held)
+                held.push_back(theirs.refs.held.size())
+            if not self.capacity.fits(needed):
+                raise self.capacity.refusal(needed, held)
             seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent._generation)
-            update = Update(self.groups, None, self.stream)
+            update = StepUpdate(self.groups, [], self.stream)
             for theirs, ours in zip(parent._groups, seq._groups):
                 group = theirs.group.index
                 ours.first, ours.num_discarded = theirs.first, theirs.num_discarded
                 ours.first_whole = theirs.first_whole
                 if needed[group]:
-                    self.room.start_taking(group, needed)
-                    update.take_one(update.groups[group], ours.claim, theirs.claim.held[0])
+                    self.capacity.start_taking(group, needed)
+                    update.take_one(update.groups[group], ours.refs, theirs.refs.held[0])
                 else:
-                    for block in theirs.claim.held:
-                        ours.claim.add(block)
+                    for block in theirs.refs.held:
+                        ours.refs.add(block)
             update.copy()
         seq._num_found, seq.num_published = parent._num_found, parent.num_published
         seq.start, seq.end, seq.checkpoints = parent.start, parent.end, parent.checkpoints
@@ -278,17 +278,17 @@ cdef class BatchOps:
         seq.has_state, seq.num_received, seq.is_ready = parent.has_state, parent.num_received, True
         return seq
 
-    def _new_sequence(self, Chain chain, int64_t generation):
+    def _new_sequence(self, TokenChain chain, int64_t generation):
         """One with a row and no blocks. Needs the lock."""
-        cdef Group group
+        cdef LayerGroup group
         if not self.free_rows:
             raise ValueError(f"all max_rows={self.max_rows} rows are taken; close a sequence first")
         cdef BatchSequence seq = BatchSequence.__new__(BatchSequence)
-        tenure = Tenure(self.stream.timeline, self.stream, "open()")
-        claims = [group.ledger.new_claim() for group in self.groups]
-        seq.setup(self.tiers, tenure, chain, generation, claims)
+        scope = RefScope(self.stream.timeline, self.stream, "open()")
+        ref_lists = [group.manager.empty_refs() for group in self.groups]
+        seq.setup(self.tiers, scope, chain, generation, ref_lists)
         for blocks in seq._groups:
-            (<GroupBlocks>blocks).pins_copies = True
+            (<GroupBlocks>blocks).holds_host_copies = True
         self.num_calls += 1
         seq.batch, seq.is_stale, seq._number = self, True, self.num_calls
         seq.row, seq.free_rows = self.free_rows.pop(), self.free_rows
@@ -297,7 +297,7 @@ cdef class BatchOps:
     cpdef _require_stream(self, str what):
         """Raise unless this thread can queue work behind the batch's steps now."""
         self.require_open()
-        self.stream._refuse_capture(what)
+        self.stream.refuse_capture(what)
         if self.stream.handle == PER_THREAD_STREAM and self.thread != PyThread_get_thread_ident():
             raise RuntimeError(
                 f"{what} was called on another thread than the one that made the Batch, so its "
@@ -306,17 +306,17 @@ cdef class BatchOps:
 
     cpdef _catch_up(self):
         """Take in what was closed since the last call. Needs the lock."""
-        self.reap()
+        self.collect_released()
         if self.tiers.ends:
             self.tiers.keep_ends()
 
     @cython.final
-    cdef int reap(self) except -1:
+    cdef int collect_released(self) except -1:
         if self.tiers.closing:
             self.tiers.end_closed()
         end_postponed()
-        for ledger in self.room.ledgers:
-            (<Ledger>ledger).reap(False)
+        for manager in self.capacity.managers:
+            (<BlockManager>manager).collect_released(False)
         return 0
 
     @cython.final
@@ -329,15 +329,15 @@ cdef class BatchOps:
         return 0
 
     @cython.final
-    cdef Plan read_step(self, starts, counts):
+    cdef StepPlan read_step(self, starts, counts):
         self.require_open()
-        cdef Plan plan = Plan.__new__(Plan)
+        cdef StepPlan plan = StepPlan.__new__(StepPlan)
         read_ints(starts, "starts", 0, MAX_COUNT, plan.batch[STARTS])
         read_ints(counts, "counts", 0, MAX_COUNT, plan.batch[COUNTS])
         return plan
 
     @cython.final
-    cdef int check_step(self, Plan plan, seqs) except -1:
+    cdef int check_step(self, StepPlan plan, seqs) except -1:
         cdef PyObject* seq
         cdef int64_t i, start, end, num_tokens = 0, most = self.max_blocks * self.block_size
         cdef tuple listed = self.read_sequences(seqs)
@@ -382,7 +382,7 @@ cdef class BatchOps:
         for i in range(len(listed)):
             seq = PyTuple_GET_ITEM(listed, i)
             is_ours = seq.ob_type == <PyTypeObject*>BatchSequence
-            if not (is_ours and (<BatchSequence>seq).enlist(self, call)):
+            if not (is_ours and (<BatchSequence>seq).mark_listed(self, call)):
                 self.refuse_sequence(<object>seq, i)
         return listed
 

@@ -26,7 +26,7 @@ cdef class BatchSequence(Sequence):
     cdef int32_t quiet_before, quiet_above, quiet_until
     cdef int64_t checkpoints[2]  # The depths at which a later hit will need its windows and states.
 
-    cdef inline bint enlist(self, batch, uint64_t call) noexcept:
+    cdef inline bint mark_listed(self, batch, uint64_t call) noexcept:
         """Whether that call of that batch may take it. It may do so once."""
         if self.batch is not batch or self.is_closed or not self.is_ready or self.last_call == call:
             return False

@@ -4,7 +4,7 @@ cimport cython
 
 from ._groups cimport GroupBlocks
 
-from ._chain import Addition
+from ._token_chain import NewTokens
 
 
 @cython.final
@@ -23,7 +23,7 @@ cdef class BatchSequence(Sequence):
     def blocks(self):
         """Its block ids by position, in the first group. Padding stands for those given up."""
         cdef GroupBlocks blocks = self._groups[0]
-        return [blocks.group.pad] * blocks.first + blocks.claim.slots()
+        return [blocks.group.pad] * blocks.first + blocks.refs.ids()
 
     @property
     def stops(self):
@@ -36,9 +36,9 @@ cdef class BatchSequence(Sequence):
     def extend(self, tokens, *, extras_at=None):
         """Like `batch.extend`, with `extras_at`. No block changes, so it returns their number."""
         self.require_ready()
-        self._chain.add(Addition(tokens, extras_at))
+        self._chain.add(NewTokens(tokens, extras_at))
         cdef GroupBlocks blocks = self._groups[0]
-        return blocks.first + blocks.claim.held.size()
+        return blocks.first + blocks.refs.held.size()
 
     def truncate(self, num_tokens):
         raise ValueError(
@@ -66,7 +66,7 @@ cdef class BatchSequence(Sequence):
     def _end(self):
         """The rest of `close`. Needs the lock."""
         self.leave_row()
-        self.give_up()
+        self.release_blocks()
         self._end_copies()
         if self.num_published > self._num_found and self._generation == self.tiers.generation:
             self.tiers.note_end(self._chain, self.num_published, self.ending)
@@ -82,23 +82,23 @@ cdef class BatchSequence(Sequence):
         for blocks in self._groups:
             group = blocks.group
             if group.is_chain:
-                group.host_ledger.end_use(keys, 0, depth, self.ending)
+                group.host_manager.end_use(keys, 0, depth, self.ending)
                 continue
             for end in min(self.checkpoints[1], depth), depth:
-                group.ledger.end_use(keys, group.first_needed(end), end, self.ending)
-                group.host_ledger.end_use(keys, group.first_needed(end), end, self.ending)
+                group.manager.end_use(keys, group.first_needed(end), end, self.ending)
+                group.host_manager.end_use(keys, group.first_needed(end), end, self.ending)
 
     def _hold_hit(self, int64_t depth):
         """Hold what a hit of `depth` needs, all of which the device has. Needs the lock."""
         cdef GroupBlocks blocks
         cdef int64_t first
         for blocks in self._groups:
-            claim, first = blocks.claim, blocks.group.first_needed(depth)
+            refs, first = blocks.refs, blocks.group.first_needed(depth)
             if blocks.group.is_chain and depth >= self._num_found:
-                claim.match(self._chain.keys, self._num_found, depth, True)
+                refs.match(self._chain.keys, self._num_found, depth, True)
             else:
-                claim.split(0).release()
-                claim.match(self._chain.keys, first, depth, True)
+                refs.split(0).release()
+                refs.match(self._chain.keys, first, depth, True)
             blocks.first = blocks.num_discarded = 0 if blocks.group.is_state else first
         self._num_found = depth
 
@@ -106,10 +106,10 @@ cdef class BatchSequence(Sequence):
         """Make it ready to run from the hit that it holds. Needs the lock."""
         cdef GroupBlocks blocks
         for blocks in self._groups:
-            blocks.claim.count_hits()
-            for event in dict.fromkeys(blocks.claim.arrivals):
-                self._tenure.stream.follow(event)
-            del blocks.claim.arrivals[:]
+            blocks.refs.count_hits()
+            for event in dict.fromkeys(blocks.refs.wait_list):
+                self._scope.stream.follow(event)
+            del blocks.refs.wait_list[:]
         self.checkpoints[0], self.checkpoints[1] = junction, resume
         self.num_published, self.is_ready = self._num_found, True
         self.start = self.end = self.num_cached

@@ -14,21 +14,21 @@ from weakref import WeakValueDictionary
 
 from ..core._integers import read_int
 from ..core._threads import run_whole
-from ..metrics._recorder import Recorder, choose_recorder
+from ..metrics._recorder import Recorder, add_metric_source, choose_recorder
 from ..offload import least_host_bytes
 from ..stores._disk import Disk
 from ..stores._shared import SharedStore, SharedTier
 from . import _setup
-from ._chain import Addition, Chain
-from ._events import EventOptions, Events
+from ._events import CacheEvents, EventOptions
 from ._forget import forget
 from ._groups import new_group
-from ._hits import Hits
 from ._keys import ExtrasAt, format_digest, model_digest
+from ._matcher import PrefixMatcher
 from ._open import open_sequence
 from ._sequence import Sequence
 from ._stats import PrefixStats, read_stats, sample_stats
-from ._tiers import Tiers
+from ._tiers import CacheTiers
+from ._token_chain import NewTokens, TokenChain
 
 if TYPE_CHECKING:
     from ..core._integers import Integers
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("kvcuda.prefix")
 
-_owners: WeakValueDictionary[int, Tiers] = WeakValueDictionary()  # By the ids of their caches.
+_owners: WeakValueDictionary[int, CacheTiers] = WeakValueDictionary()  # By the ids of their caches.
 
 
 def _note_fork() -> None:
@@ -101,22 +101,28 @@ class PrefixCache:
         has_store = disk is not None or shared is not None
         host_bytes = _setup.read_host_bytes(caches, packs, host_bytes, has_store)
         recorder = choose_recorder(recorder, rank)
-        ledgers, room = _setup.device_ledgers(caches, pool, policy)
-        hosts = _setup.host_stores(caches, packs, host_bytes, policy, recorder)
-        groups = tuple(map(new_group, range(len(caches)), caches, ledgers, hosts))
+        managers, capacity = _setup.device_managers(caches, pool, policy)
+        hosts = _setup.host_tiers(caches, packs, host_bytes, policy, recorder)
+        groups = tuple(map(new_group, range(len(caches)), caches, managers, hosts))
         least = sum(least_host_bytes([host.cache.spec], [host.packed]) for host in hosts)
 
         def start() -> None:
             with ExitStack() as on_error:  # So that a second try finds the events' address free.
-                told = None if events is None else Events(events, groups, block_size, self._digest)
+                told = (
+                    None
+                    if events is None
+                    else CacheEvents(events, groups, block_size, self._digest)
+                )
                 if told:
                     on_error.callback(told.close)
                 on_disk = None if disk is None else Disk(disk, disk_bytes, least)
-                self._tiers = Tiers(
-                    groups, room, block_size, on_disk, shared_tier, told, max_wait, recorder
+                self._tiers = CacheTiers(
+                    groups, capacity, block_size, on_disk, shared_tier, told, max_wait, recorder
                 )
                 on_error.pop_all()
-            self._metrics = recorder and recorder._add_source(partial(sample_stats, self._tiers))
+            self._metrics = recorder and add_metric_source(
+                recorder, partial(sample_stats, self._tiers)
+            )
 
         run_whole(start)
         log.info("opened %r: packed=%s, %d host bytes, disk %s", self, packed, host_bytes, disk)
@@ -227,15 +233,16 @@ class PrefixCache:
             )
         with self._tiers.lock:
             self._tiers.require_open()
-            self._tiers.reap()  # So that the order of free blocks does not depend on who did last.
+            # So that the order of free blocks does not depend on who collected last.
+            self._tiers.collect_released()
             self._tiers.lock.begin_change()
             self._model, self._digest = model, digest
             self._tiers.generation += 1
             self._tiers.ends.clear()
             for group in self._tiers.groups:
-                group.ledger.clear()
-                group.host.unpin_all()
-                group.host.ledger.clear()
+                group.manager.clear()
+                group.host.release_sequence_refs()
+                group.host.manager.clear()
             if self._tiers.events:
                 self._tiers.events.reset(digest)
 
@@ -265,7 +272,7 @@ class PrefixCache:
     def _close(self) -> None:
         tiers = self._tiers
         with tiers.lock.even_if_broken:
-            if tiers.writer and not (tiers.closed or tiers.lock.broken):
+            if tiers.writers and not (tiers.closed or tiers.lock.broken):
                 tiers.keep_ends()
             tiers.closed = True
         for reader in tiers.readers:
@@ -295,8 +302,8 @@ class PrefixCache:
     def num_free_blocks(self) -> int:
         """How many blocks of the first group a call could take now, evicting if it had to."""
         with self._tiers.lock:
-            self._tiers.reap()
-            return self._tiers.groups[0].ledger.num_available()
+            self._tiers.collect_released()
+            return self._tiers.groups[0].manager.num_available()
 
     @property
     def stats(self) -> PrefixStats:
@@ -305,24 +312,24 @@ class PrefixCache:
 
     def _read_prompt(
         self, tokens: Integers, salt: object, extras: object, extras_at: ExtrasAt
-    ) -> Chain:
+    ) -> TokenChain:
         self._tiers.require_open()
         self._tiers.check_process()
-        chain = Chain(self._digest, self._tiers.block_size, salt, extras)
-        chain.add(Addition(tokens, extras_at))
+        chain = TokenChain(self._digest, self._tiers.block_size, salt, extras)
+        chain.add(NewTokens(tokens, extras_at))
         return chain
 
-    def _find(self, chain: Chain, with_stores: bool) -> int:
+    def _find(self, chain: TokenChain, with_stores: bool) -> int:
         """The depth of the longest hit."""
         tiers = self._tiers
-        hits = Hits(tiers.groups, chain.keys, chain.deepest_hit)
+        matcher = PrefixMatcher(tiers.groups, chain.keys, chain.deepest_hit)
         with tiers.lock:
-            tiers.reap()
-            depth, known = hits.longest(True), hits.chain_depth(True)
+            tiers.collect_released()
+            depth, known = matcher.longest(True), matcher.chain_depth(True)
         for reader in tiers.readers if with_stores else ():
-            if depth < hits.limit:
-                found = tiers.proxies.call(hits.search, reader, known)
+            if depth < matcher.limit:
+                found = tiers.proxies.call(matcher.search, reader, known)
                 with tiers.lock:
-                    hits.add(found)
-                    depth, known = hits.longest(True), hits.chain_depth(True)
+                    matcher.add(found)
+                    depth, known = matcher.longest(True), matcher.chain_depth(True)
         return depth

@@ -22,12 +22,12 @@ from libc.string cimport memcpy
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from ..blocks._keys cimport Keys
-from ..blocks._ledger cimport Watcher
-from ._chain cimport Chain
+from ..blocks._key_chain cimport KeyChain
+from ..blocks._manager cimport KeyListener
+from ._token_chain cimport TokenChain
 from ._msgpack cimport put_array, put_float, put_hash, put_int, put_ints, put_map, put_nil, put_text
 
-from ._chain import digest_of
+from ._token_chain import digest_of
 
 
 cdef extern from "pythread.h":
@@ -68,7 +68,7 @@ cdef inline uint64_t hash_of(key) noexcept:
 
 
 @cython.final
-cdef class Bell:
+cdef class Wakeup:
     """Wakes one thread, which unlike with a `threading.Event` need not take the GIL to go on."""
 
     cdef PyThread_type_lock lock  # Held unless the bell has been rung.
@@ -97,20 +97,20 @@ cdef class EventLog:
     cdef vector[SourceFields] sources
     cdef string payload
     cdef int64_t block_size, rank
-    cdef Bell has_work, is_due
+    cdef Wakeup has_work, is_due
 
     def __cinit__(self, int64_t block_size, rank):
         self.block_size, self.rank = block_size, -1 if rank is None else rank
         self.logs.resize(2)
-        self.log, self.has_work, self.is_due = &self.logs[0], Bell(), Bell()
+        self.log, self.has_work, self.is_due = &self.logs[0], Wakeup(), Wakeup()
 
     def new_source(self, str medium, int group, str kind, int window):
-        """The watcher of one tier of one group. A `group` of -1 leaves the group's fields out."""
+        """The listener of one tier of one group. A `group` of -1 leaves the group's fields out."""
         cdef SourceFields fields
         fields.medium, fields.kind = medium.encode(), kind.encode()
         fields.group, fields.window = group, window
         self.sources.push_back(fields)
-        return Source(self, self.sources.size() - 1)
+        return EventSource(self, self.sources.size() - 1)
 
     def add_cleared(self):
         self.start(CLEARED, 0)
@@ -159,7 +159,7 @@ cdef class EventLog:
         record.num_blocks += 1
         return 0
 
-    cdef int add_stored(self, int source, Chain chain, int64_t at) except -1:
+    cdef int add_stored(self, int source, TokenChain chain, int64_t at) except -1:
         # Hashing extras may release the GIL, so it comes before any change to the log.
         cdef list extra_keys = extra_keys_of(chain, at) if chain.extras or not at else None
         cdef uint64_t parent = hash_of(chain.keys[at - 1]) if at else 0
@@ -204,33 +204,33 @@ cdef class EventLog:
 
 
 @cython.final
-cdef class Source(Watcher):
+cdef class EventSource(KeyListener):
     cdef EventLog log
     cdef int index
 
     def __cinit__(self, EventLog log not None, int index):
         self.log, self.index = log, index
 
-    cdef int stored(self, Keys chain, int64_t at) except -1:
+    cdef int stored(self, KeyChain chain, int64_t at) except -1:
         if chain.whole is not None:
             chain, at = chain.whole, chain.offset + at
-        return self.log.add_stored(self.index, <Chain?>chain, at)
+        return self.log.add_stored(self.index, <TokenChain?>chain, at)
 
     cdef int removed(self, key) except -1:
         return self.log.add_removed(self.index, key)
 
-    def add_stored(self, Keys chain not None, int64_t at):
+    def add_stored(self, KeyChain chain not None, int64_t at):
         self.stored(chain, at)
 
     def add_removed(self, bytes key not None):
         self.removed(key)
 
 
-def model_digest_of(Keys chain not None):
-    return (<Chain?>(chain if chain.whole is None else chain.whole)).model_digest
+def model_digest_of(KeyChain chain not None):
+    return (<TokenChain?>(chain if chain.whole is None else chain.whole)).model_digest
 
 
-cdef list extra_keys_of(Chain chain, int64_t at):
+cdef list extra_keys_of(TokenChain chain, int64_t at):
     """As vLLM lists them: each of `extras_at` with its offset, then a first block's salt.
 
     Dynamo heeds an identifier only if it is 16 hex digits and 48 zeros.
@@ -242,7 +242,9 @@ cdef list extra_keys_of(Chain chain, int64_t at):
     return keys if at or chain.salt is None else [*keys, (chain.salt, None)]
 
 
-cdef int add_prompt_fields(string& out, Record* record, Chain chain, list extra_keys) except -1:
+cdef int add_prompt_fields(
+    string& out, Record* record, TokenChain chain, list extra_keys
+) except -1:
     """Dynamo takes a salt from SGLang's `cache_salt`, and llm-d from vLLM's `extra_keys`."""
     cdef size_t start = out.size()
     put_text(out, "lora_name")

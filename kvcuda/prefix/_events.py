@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 
 from ..core._integers import read_int
 from ..paged._spec import CacheSpec
-from ._event_log import EventLog, Source
-from ._groups import Group
+from ._event_log import EventLog, EventSource
+from ._groups import LayerGroup
 from ._storage_events import Contains, StorageEvents, StoreEvents
 
 
@@ -28,11 +28,15 @@ class EventOptions:
     data_parallel_rank: int | None = None
 
 
-class Events:
-    """Watches the groups' ledgers on the device and the host. Stores report to `add_store`'s."""
+class CacheEvents:
+    """Listens to the block managers of the device and the host. Stores use `add_store`."""
 
     def __init__(
-        self, options: str | EventOptions, groups: Sequence[Group], block_size: int, model: bytes
+        self,
+        options: str | EventOptions,
+        groups: Sequence[LayerGroup],
+        block_size: int,
+        model: bytes,
     ) -> None:
         if not isinstance(options, EventOptions):
             options = EventOptions(options)
@@ -54,14 +58,14 @@ class Events:
         for part in self._publisher, self._storage:  # Their threads would keep them for ever.
             weakref.finalize(self, part.stop)
         for group, device, host in zip(groups, on_device, on_host, strict=True):
-            group.ledger.watcher, group.host.ledger.watcher = device, host
+            group.manager.listener, group.host.manager.listener = device, host
 
     def add_store(self, contains: Contains | None) -> StoreEvents:
         """For the disk or a shared store. `contains`, if given, is polled and must not raise."""
         return self._storage.add_store(contains)
 
     def reset(self, model: bytes) -> None:
-        """The ledgers have been cleared, and only blocks of this digest count from now on."""
+        """The block managers have been cleared. Only blocks of this digest count from now on."""
         self._storage.reset(model)
         self._log.add_cleared()
 
@@ -71,10 +75,10 @@ class Events:
     def close(self) -> None:
         self._storage.close()
         for group in self._groups:
-            group.ledger.watcher = group.host.ledger.watcher = None
+            group.manager.listener = group.host.manager.listener = None
         self._publisher.close()
 
-    def _sources(self, medium: str) -> list[Source]:
+    def _sources(self, medium: str) -> list[EventSource]:
         """One for each group, under vLLM's names for the kinds of layers."""
         if len(self._groups) == 1 and self._groups[0].is_chain:
             return [self._log.new_source(medium, -1, "", 0)]

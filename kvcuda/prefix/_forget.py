@@ -9,15 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..blocks._keys import Keys
+from ..blocks._key_chain import KeyChain
 from ..stores._group_keys import stored_keys
-from ._groups import Group
-from ._tiers import NEVER_CURRENT, Tiers
+from ._groups import LayerGroup
+from ._tiers import NEVER_CURRENT, CacheTiers
 
 MAX_FORGOTTEN = 1 << 20  # Calls of `forget` whose keys must be ignored in a shared store.
 
 
-def forget(tiers: Tiers, keys: list[bytes], at: int) -> None:
+def forget(tiers: CacheTiers, keys: list[bytes], at: int) -> None:
     """Drop `keys[at]` of a prompt's keys."""
     with tiers.forget_lock:
         with tiers.lock:
@@ -27,7 +27,7 @@ def forget(tiers: Tiers, keys: list[bytes], at: int) -> None:
                     f"{MAX_FORGOTTEN:,} prompts have been forgotten in the shared store already; "
                     "make a new PrefixCache, with a new model name"
                 )
-            tiers.reap()
+            tiers.collect_released()
             family = _forget_in_memory(tiers, keys, at)
         if tiers.shared:
             tiers.shared.distrust(_in_groups(family, tiers.groups))
@@ -37,12 +37,12 @@ def forget(tiers: Tiers, keys: list[bytes], at: int) -> None:
             tiers.readers[0].ignored.discard(keys[at])
 
 
-def _forget_in_memory(tiers: Tiers, keys: list[bytes], at: int) -> set[bytes]:
+def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[bytes]:
     """Returns the keys of the block, and of the descendants that this process knows."""
     key, family = keys[at], set(keys[at:])
-    seen: dict[int, Keys] = {}  # By id. Many blocks come from one chain, which may be long.
+    seen: dict[int, KeyChain] = {}  # By id. Many blocks come from one chain, which may be long.
 
-    def leads_through(chain: Keys) -> bool:
+    def leads_through(chain: KeyChain) -> bool:
         whole = chain.whole or chain
         is_through = whole.keys[at : at + 1] == [key]
         if is_through and id(whole) not in seen:
@@ -58,17 +58,17 @@ def _forget_in_memory(tiers: Tiers, keys: list[bytes], at: int) -> set[bytes]:
     for writer in tiers.writers:
         writer.cut(leads_through, at)
     for group in tiers.groups:
-        for ledger in group.ledger, group.host.ledger:
-            if (origins := ledger.origins()) is None:
-                family.update(ledger.forget_family(key))
+        for manager in group.manager, group.host.manager:
+            if (origins := manager.origins()) is None:
+                family.update(manager.forget_family(key))
                 continue
             for name, chain in origins.items():
                 if leads_through(chain) and name in family:
-                    ledger.forget_family(name)
+                    manager.forget_family(name)
     return family
 
 
-def _forget_on_disk(tiers: Tiers, family: set[bytes]) -> None:
+def _forget_on_disk(tiers: CacheTiers, family: set[bytes]) -> None:
     assert tiers.disk is not None
     others = tiers.groups[1:]
     # Only the first group's keys are stored as they are, so only it can add to the family.
@@ -77,5 +77,5 @@ def _forget_on_disk(tiers: Tiers, family: set[bytes]) -> None:
         tiers.disk.forget(_in_groups(family, others))
 
 
-def _in_groups(family: set[bytes], groups: Iterable[Group]) -> list[bytes]:
+def _in_groups(family: set[bytes], groups: Iterable[LayerGroup]) -> list[bytes]:
     return [key for group in groups for key in stored_keys(list(family), group.index)]

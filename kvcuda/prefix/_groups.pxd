@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from ..blocks._ledger cimport Claim, Ledger
+from ..blocks._manager cimport BlockRefs, BlockManager
 
 
-cdef class Group:
+cdef class LayerGroup:
     cdef readonly int index
-    cdef readonly object cache, host
-    cdef readonly Ledger ledger
-    cdef Ledger host_ledger
+    cdef readonly object cache, planes, host
+    cdef readonly BlockManager manager
+    cdef BlockManager host_manager
     cdef readonly int32_t pad  # What its table shows where a row has no block.
     cdef readonly bint is_chain, is_state
 
@@ -20,10 +20,10 @@ cdef class Group:
 
 @cython.final
 cdef class GroupBlocks:
-    cdef readonly Group group
-    cdef readonly Claim claim  # Its blocks on the device, from position `first` on; or its state.
-    cdef bint pins_copies  # As it does in a Batch.
-    cdef Claim pin  # Its chain's copies in the host tier.
+    cdef readonly LayerGroup group
+    cdef readonly BlockRefs refs  # Its device blocks from position `first` on, or its state.
+    cdef bint holds_host_copies  # As it does in a Batch.
+    cdef BlockRefs host_refs  # Its chain's copies in the host tier.
     cdef int64_t first
     cdef int64_t first_whole  # A received block before this lacks tokens, and is never published.
     cdef int64_t unchanged  # Its table row or its list has the right ids before this position.

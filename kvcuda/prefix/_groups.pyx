@@ -7,23 +7,25 @@ to `depth`. A state counts as the block at whose end it was saved.
 cimport cython
 from libc.stdint cimport INT64_MAX
 
+from ..paged._base import planes_of
 from ..paged._states import StateCache
 
 
-def new_group(int index, cache, Ledger ledger not None, host):
+def new_group(int index, cache, BlockManager manager not None, host):
     if isinstance(cache, StateCache):
-        return StateGroup(index, cache, ledger, host)
-    return (WindowGroup if cache.spec.window else FullGroup)(index, cache, ledger, host)
+        return StateGroup(index, cache, manager, host)
+    return (WindowGroup if cache.spec.window else FullGroup)(index, cache, manager, host)
 
 
-cdef class Group:
-    """One cache, with its blocks on the device in `ledger` and on the host in `host`."""
+cdef class LayerGroup:
+    """One cache, with its blocks on the device in `manager` and on the host in `host`."""
 
-    def __init__(self, int index, cache, Ledger ledger not None, host):
-        self.index, self.cache, self.ledger, self.host = index, cache, ledger, host
-        self.host_ledger, self.pad = host.ledger, cache.null_block or 0
-        if cache.null_block is not None and ledger.allocator is None:
-            ledger.retire([cache.null_block])
+    def __init__(self, int index, cache, BlockManager manager not None, host):
+        self.index, self.cache, self.manager, self.host = index, cache, manager, host
+        self.planes, self.host_manager = planes_of(cache), host.manager
+        self.pad = cache.null_block or 0
+        if cache.null_block is not None and manager.allocator is None:
+            manager.retire([cache.null_block])
 
     cpdef int64_t first_needed(self, int64_t depth) noexcept:
         return 0
@@ -42,28 +44,28 @@ cdef class Group:
 
 
 @cython.final
-cdef class FullGroup(Group):
+cdef class FullGroup(LayerGroup):
     """Attends to every token. In every tier its blocks form chains: none outlives its parent."""
 
-    def __init__(self, index, cache, ledger, host):
-        super().__init__(index, cache, ledger, host)
+    def __init__(self, index, cache, manager, host):
+        super().__init__(index, cache, manager, host)
         self.is_chain = True
 
 
 @cython.final
-cdef class WindowGroup(Group):
+cdef class WindowGroup(LayerGroup):
     """Attends to the last `window` tokens. A zeroed block stands in for those before."""
 
     cdef int64_t window, block_size
 
-    def __init__(self, index, cache, Ledger ledger, host):
-        super().__init__(index, cache, ledger, host)
+    def __init__(self, index, cache, BlockManager manager, host):
+        super().__init__(index, cache, manager, host)
         self.window, self.block_size = cache.spec.window, cache.spec.block_size
         if cache.null_block is None:
             if cache.num_blocks < 2:
                 raise ValueError(f"group {index} has 1 block, but a window needs one for padding")
             self.pad = cache.num_blocks - 1
-            ledger.retire([self.pad])
+            manager.retire([self.pad])
 
     cpdef int64_t first_needed(self, int64_t depth) noexcept:
         return self.first_live(depth * self.block_size)
@@ -80,11 +82,11 @@ cdef class WindowGroup(Group):
 
 
 @cython.final
-cdef class StateGroup(Group):
+cdef class StateGroup(LayerGroup):
     """Has one state that sums up every token. A hit needs one that was saved exactly there."""
 
-    def __init__(self, index, cache, ledger, host):
-        super().__init__(index, cache, ledger, host)
+    def __init__(self, index, cache, manager, host):
+        super().__init__(index, cache, manager, host)
         self.is_state, self.pad = True, -1
 
     cpdef int64_t first_needed(self, int64_t depth) noexcept:
@@ -95,5 +97,5 @@ cdef class StateGroup(Group):
 cdef class GroupBlocks:
     """What one sequence holds in one group."""
 
-    def __cinit__(self, Group group not None, Claim claim not None):
-        self.group, self.claim = group, claim
+    def __cinit__(self, LayerGroup group not None, BlockRefs refs not None):
+        self.group, self.refs = group, refs

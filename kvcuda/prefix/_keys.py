@@ -10,7 +10,7 @@ from numbers import Integral
 
 import numpy as np
 
-from ..paged._base import BlockCache
+from ..paged._base import BlockCache, fixed_scales_of
 from ..paged._spec import StateSpec, format_of
 
 VERSION = "kvcuda-keys-1"
@@ -85,7 +85,7 @@ def _describe(cache: BlockCache) -> tuple[object, ...]:
     spec, scales, encoding = cache.spec, [], format_of(cache.spec).encoding
     if isinstance(spec, StateSpec):
         return VERSION, spec.num_layers, encoding
-    for name, scale in cache._fixed_scales.items():
+    for name, scale in fixed_scales_of(cache).items():
         if scale is None:
             raise ValueError(
                 f"the cache's {name} is an array on the device, so it could change under the "

@@ -5,45 +5,48 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ..blocks._ledger import Claim
-from ..blocks._tenure import Tenure
-from ._chain import Chain
-from ._load import Load
+from ..blocks._manager import BlockRefs
+from ..blocks._ref_scope import RefScope
+from ._allocation import take_blocks, with_room
+from ._hit_load import HitLoad
 from ._sequence import Sequence, new_sequence
-from ._tiers import Tiers
+from ._tiers import CacheTiers
+from ._token_chain import TokenChain
 from ._write_through import WriteThrough
 
 if TYPE_CHECKING:
     from ..core._stream import StreamLike
 
 
-def open_sequence(tiers: Tiers, chain: Chain, generation: int, stream: StreamLike) -> Sequence:
-    tenure = Tenure(tiers.device._timeline, stream, "open()")
+def open_sequence(
+    tiers: CacheTiers, chain: TokenChain, generation: int, stream: StreamLike
+) -> Sequence:
+    scope = RefScope(tiers.timeline, stream, "open()")
     group, keys, limit = tiers.groups[0], chain.keys, chain.deepest_hit
     total = -(-chain.num_tokens // chain.block_size)
 
-    def match() -> tuple[int, Claim]:
-        claim = group.ledger.claim()
-        return total - claim.match(keys, 0, limit), claim
+    def match() -> tuple[int, BlockRefs]:
+        refs = group.manager.new_refs()
+        return total - refs.match(keys, 0, limit), refs
 
-    def fill(claim: Claim) -> tuple[Sequence, Load, int]:
-        tiers.first_open = tiers.first_open or tenure.stream.record()
-        seq, on_device = new_sequence(tiers, tenure, chain, generation, claim), len(claim)
-        claim.count_hits()
-        after = tiers.take(claim, total - on_device, tenure.stream)
-        # No claim covers what was queued before the first `open`, such as a runtime's warm-up.
+    def fill(refs: BlockRefs) -> tuple[Sequence, HitLoad, int]:
+        tiers.first_open = tiers.first_open or scope.stream.record()
+        seq, on_device = new_sequence(tiers, scope, chain, generation, refs), len(refs)
+        refs.count_hits()
+        after = take_blocks(tiers, refs, total - on_device, scope.stream)
+        # No reference covers what was queued before the first `open`, such as a runtime's warm-up.
         if not tiers.first_open.done():
-            after.append(tenure.stream.record())
-        blocks = claim.slots(on_device, limit)
-        load = Load(tiers, group, keys, range(on_device, limit), blocks, after, tenure)
+            after.append(scope.stream.record())
+        blocks = refs.ids(on_device, limit)
+        load = HitLoad(tiers, group, keys, range(on_device, limit), blocks, after, scope)
         load.queue_from_host(limit)
         seq._num_found = on_device
         _accept(tiers, seq, load, on_device)
         return seq, load, on_device
 
     with ExitStack() as on_error:
-        on_error.callback(tenure.end)
-        seq, load, on_device = tiers.with_room(match, fill, total)
+        on_error.callback(scope.end)
+        seq, load, on_device = with_room(tiers, match, fill, total)
         if load.needs_stores:
             tiers.proxies.call(load.read)
         with tiers.lock:
@@ -56,23 +59,23 @@ def open_sequence(tiers: Tiers, chain: Chain, generation: int, stream: StreamLik
             tiers.count_tokens(chain, depth, depth - on_device, read)
             was_read = any(read.values())
             if depth and seq._generation == tiers.generation:
-                copies = WriteThrough(group, tiers.writer)
+                copies = WriteThrough(group, tiers.writers)
                 copies.add_hit(blocks, chain, depth, was_read)
-                copies.send(tiers.idle_stream, [tenure.stream.record()] if was_read else [])
+                copies.send(tiers.idle_stream, [scope.stream.record()] if was_read else [])
         on_error.pop_all()
     return seq
 
 
-def _accept(tiers: Tiers, seq: Sequence, load: Load, first: int) -> None:
+def _accept(tiers: CacheTiers, seq: Sequence, load: HitLoad, first: int) -> None:
     """Make what has been queued a hit at once, for streams that wait for it. Needs the lock."""
     if not load.copies:
         return
     for copy in load.copies:
-        seq._tenure.stream.wait(copy.event)
+        seq._scope.stream.wait(copy.event)
     blocks, start, end = seq._groups[0], seq._num_found, first + load.num_queued
-    filler = blocks.group.ledger.claim(blocks.claim.slots(start, end))
-    filler.arrival = last = load.copies[-1].event  # Loads end in the order they were queued.
+    filling = blocks.group.manager.new_refs(blocks.refs.ids(start, end))
+    filling.ready = last = load.copies[-1].event  # Loads end in the order they were queued.
     if seq._generation == tiers.generation:  # Or it may have been forgotten while it was read.
-        filler.name(seq._chain, start)
-    filler.release(last)
+        filling.set_keys(seq._chain, start)
+    filling.release(last)
     seq._num_found, load.copies = end, []

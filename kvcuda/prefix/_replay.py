@@ -3,8 +3,7 @@
 from hashlib import blake2b
 from itertools import accumulate
 
-from ..blocks._ledger import MAX_SLOTS as MAX_BLOCKS
-from ..blocks._ledger import Ledger
+from ..blocks._manager import MAX_BLOCKS, BlockManager
 from ..blocks._policy import LABEL_LIMIT as MAX_LABELS
 from ..blocks._policy import POLICIES
 from ..core._integers import read_int
@@ -18,19 +17,19 @@ class Replay:
     def __init__(self, num_blocks: int, policy: str, block_size: int) -> None:
         self._num_blocks = read_int(num_blocks, "num_blocks", 1, MAX_BLOCKS)
         self._block_size = read_int(block_size, "block_size", 1, 2**31 - 1)
-        self._ledger = Ledger(self._num_blocks, policy)
+        self._manager = BlockManager(self._num_blocks, policy)
 
     def request(self, ids: list[int], num_tokens: int, label: str | None = None) -> int:
         """Open, publish and close a prompt with these block ids, and return its cached tokens."""
         whole = ids[: min(num_tokens // self._block_size, self._num_blocks)]
         keys = list(accumulate(whole, _chain, initial=0))[1:]
-        claim = self._ledger.claim()
-        depth = claim.match(keys)
-        claim.count_hits()
-        claim.take(len(keys) - depth)
-        claim.name(keys)
-        claim.close(label)
-        self._ledger.reap()
+        refs = self._manager.new_refs()
+        depth = refs.match(keys)
+        refs.count_hits()
+        refs.take(len(keys) - depth)
+        refs.set_keys(keys)
+        refs.close(label)
+        self._manager.collect_released()
         return min(depth, max(num_tokens - 1, 0) // self._block_size) * self._block_size
 
 

@@ -1,16 +1,16 @@
 from libc.stdint cimport int64_t
 
 from ..blocks._policy cimport Ending
-from ..blocks._tenure cimport Tenure
+from ..blocks._ref_scope cimport RefScope
 from ..core._stream cimport Event
-from ._chain cimport Chain
+from ._token_chain cimport TokenChain
 from ._groups cimport GroupBlocks
 
 
 cdef class Sequence:
     cdef object tiers
-    cdef readonly Tenure _tenure
-    cdef readonly Chain _chain
+    cdef readonly RefScope _scope
+    cdef readonly TokenChain _chain
     cdef readonly tuple _groups  # Its GroupBlocks.
     cdef public int64_t _generation  # It publishes only while this is the cache's.
     cdef public int64_t _num_found  # In blocks.
@@ -22,11 +22,13 @@ cdef class Sequence:
     cdef dict __dict__
     cdef object __weakref__
 
-    cdef int setup(self, tiers, Tenure tenure, Chain chain, int64_t generation, claims) except -1
+    cdef int setup(
+        self, tiers, RefScope scope, TokenChain chain, int64_t generation, ref_lists
+    ) except -1
     cdef int require_open(self) except -1
     cdef int refuse_receiving(self) except -1
     cdef GroupBlocks only_group(self)
     cdef int set_label(self, label) except -1
-    cdef int give_up(self) except -1
+    cdef int release_blocks(self) except -1
     cdef int end_soon(self) except -1
     cdef int copy_last(self) except -1

@@ -1,20 +1,20 @@
 from typing import Self
 
-from ..blocks._ledger import Claim
-from ..blocks._tenure import Tenure
+from ..blocks._manager import BlockRefs
+from ..blocks._ref_scope import RefScope
 from ..core._integers import Integers
-from ._chain import Chain
 from ._groups import GroupBlocks
 from ._keys import ExtrasAt
-from ._tiers import Tiers
+from ._tiers import CacheTiers
+from ._token_chain import TokenChain
 
 def new_sequence(
-    tiers: Tiers, tenure: Tenure, chain: Chain, generation: int, claim: Claim
+    tiers: CacheTiers, scope: RefScope, chain: TokenChain, generation: int, refs: BlockRefs
 ) -> Sequence: ...
 
 class Sequence:
-    _tenure: Tenure
-    _chain: Chain
+    _scope: RefScope
+    _chain: TokenChain
     _groups: tuple[GroupBlocks, ...]
     _generation: int
     _num_found: int
@@ -34,4 +34,4 @@ class Sequence:
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
     def _end(self) -> None: ...
-    def _name_again(self) -> None: ...
+    def _set_keys_again(self) -> None: ...

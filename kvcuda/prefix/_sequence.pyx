@@ -3,16 +3,17 @@
 `_batch_sequence` has the kind that a Batch opens, which takes its blocks a step at a time.
 """
 
-from ..blocks._ledger cimport Claim
+from ..blocks._manager cimport BlockRefs
 from ..core._integers cimport read_int
 from ._write_through cimport WriteThrough
 
-from ._chain import Addition
+from ._allocation import take_blocks, with_room
+from ._token_chain import NewTokens
 
 
-def new_sequence(tiers, Tenure tenure, Chain chain, int64_t generation, Claim claim):
+def new_sequence(tiers, RefScope scope, TokenChain chain, int64_t generation, BlockRefs refs):
     cdef Sequence seq = Sequence.__new__(Sequence)
-    seq.setup(tiers, tenure, chain, generation, [claim])
+    seq.setup(tiers, scope, chain, generation, [refs])
     return seq
 
 
@@ -26,11 +27,13 @@ cdef class Sequence:
     def __init__(self):
         raise TypeError("sequences come from Batch.open() or PrefixCache.open()")
 
-    cdef int setup(self, tiers, Tenure tenure, Chain chain, int64_t generation, claims) except -1:
-        self.tiers, self._tenure, self._chain, self._generation = tiers, tenure, chain, generation
-        self._groups = tuple(map(GroupBlocks, tiers.groups, claims))
+    cdef int setup(
+        self, tiers, RefScope scope, TokenChain chain, int64_t generation, ref_lists
+    ) except -1:
+        self.tiers, self._scope, self._chain, self._generation = tiers, scope, chain, generation
+        self._groups = tuple(map(GroupBlocks, tiers.groups, ref_lists))
         self.listed = []
-        tenure.claims += claims
+        scope.ref_lists += ref_lists
         tiers.add_sequence(self)
         return 0
 
@@ -47,7 +50,7 @@ cdef class Sequence:
     def blocks(self):
         """The block ids for all its tokens."""
         blocks = self.only_group()
-        self.listed[blocks.unchanged:] = blocks.claim.slots(blocks.unchanged)
+        self.listed[blocks.unchanged:] = blocks.refs.ids(blocks.unchanged)
         blocks.unchanged = len(self.listed)
         return self.listed.copy()
 
@@ -63,32 +66,32 @@ cdef class Sequence:
         too few free blocks, it raises CacheFullError and changes nothing.
         """
         self.require_open()
-        addition = Addition(tokens, extras_at)
+        new_tokens = NewTokens(tokens, extras_at)
         cdef GroupBlocks blocks = self.only_group()
-        cdef int64_t size = self._chain.block_size, first = len(blocks.claim)
-        cdef int64_t total = (self.num_tokens + len(addition) + size - 1) // size
-        cdef bint writes_last = len(addition) and self.num_tokens % size
-        ledger = blocks.group.ledger
+        cdef int64_t size = self._chain.block_size, first = len(blocks.refs)
+        cdef int64_t total = (self.num_tokens + len(new_tokens) + size - 1) // size
+        cdef bint writes_last = len(new_tokens) and self.num_tokens % size
+        manager = blocks.group.manager
 
         def shares_last():
             if not writes_last:
                 return False
-            last = ledger.entries[blocks.claim.held.back()]
+            last = manager.entries[blocks.refs.held.back()]
             return bool(last.holders > 1 + (first <= self.receiving_end) or last.frozen)
 
         def grow(_):
             copies = shares_last()
             if copies:
                 self.copy_last()
-            self.tiers.take(blocks.claim, total - first, self._tenure.stream)
-            self._chain.add(addition)
+            take_blocks(self.tiers, blocks.refs, total - first, self._scope.stream)
+            self._chain.add(new_tokens)
             return first - copies
 
         if total > first or shares_last():
-            return self.tiers.with_room(
-                lambda: (total - first + shares_last(), ledger.claim()), grow, total
+            return with_room(
+                self.tiers, lambda: (total - first + shares_last(), manager.new_refs()), grow, total
             )
-        self._chain.add(addition)
+        self._chain.add(new_tokens)
         return first
 
     def truncate(self, num_tokens):
@@ -103,13 +106,13 @@ cdef class Sequence:
             raise ValueError(f"num_tokens is {count}, but the first {shared} are published")
         if count < min(self.num_tokens, self.receiving_end * size):
             self.refuse_receiving()
-        blocks, stream = self.only_group(), self._tenure.stream
-        claim = blocks.claim
-        if (kept := (count + size - 1) // size) < len(claim):
-            stream._refuse_capture("truncate()")
+        blocks, stream = self.only_group(), self._scope.stream
+        refs = blocks.refs
+        if (kept := (count + size - 1) // size) < len(refs):
+            stream.refuse_capture("truncate()")
             with self.tiers.lock:
-                event = self._tenure.record()
-                claim.split(kept).release(event)
+                event = self._scope.record()
+                refs.split(kept).release(event)
             blocks.unchanged = min(blocks.unchanged, kept)
         self._chain.truncate(count)
 
@@ -126,38 +129,38 @@ cdef class Sequence:
             return
         if end > first_new:
             self.refuse_receiving()
-        tiers, blocks, stream = self.tiers, self.only_group(), self._tenure.stream
-        stream._refuse_capture("publish()")
+        tiers, blocks, stream = self.tiers, self.only_group(), self._scope.stream
+        stream.refuse_capture("publish()")
         with tiers.lock:
             tiers.require_open()
             if self._generation != tiers.generation:  # Some of its KV is from the old weights.
                 return
-            tiers.reap()
-            self.last_publish = self._tenure.record()
+            tiers.collect_released()
+            self.last_publish = self._scope.record()
             tiers.lock.begin_change()
             for i in range(first_new, end):
-                blocks.group.ledger.entries[blocks.claim.held[i]].frozen = True
-            self._name_blocks(end)
-            copies = WriteThrough(blocks.group, tiers.writer)
+                blocks.group.manager.entries[blocks.refs.held[i]].frozen = True
+            self._set_keys(end)
+            copies = WriteThrough(blocks.group, tiers.writers)
             copies.add_chain(blocks, self._chain, min(first_new, end), end)
             copies.send(stream, [self.last_publish])
         self.num_published = end
 
-    def _name_blocks(self, int64_t end):
+    def _set_keys(self, int64_t end):
         """Give its first `end` blocks the keys that the device lacks. Needs the lock."""
         blocks, keys = self.only_group(), self._chain.keys
-        ledger = blocks.group.ledger
-        cdef int64_t depth = ledger.depth(keys, end)
-        if depth and ledger.find(keys[depth - 1]) != blocks.claim.held[depth - 1]:
+        manager = blocks.group.manager
+        cdef int64_t depth = manager.depth(keys, end)
+        if depth and manager.find(keys[depth - 1]) != blocks.refs.held[depth - 1]:
             self.tiers.twins[self] = None
-        filler = ledger.claim(blocks.claim.slots(depth, end))
-        filler.name(self._chain, depth)
-        filler.release(None if self.last_publish.retired else self.last_publish)
+        filling = manager.new_refs(blocks.refs.ids(depth, end))
+        filling.set_keys(self._chain, depth)
+        filling.release(None if self.last_publish.retired else self.last_publish)
 
-    def _name_again(self):
+    def _set_keys_again(self):
         """Its twin's copy of its first blocks has been evicted, so its own take their place."""
-        if not self._tenure.ended and self._generation == self.tiers.generation:
-            self._name_blocks(self.num_published)
+        if not self._scope.ended and self._generation == self.tiers.generation:
+            self._set_keys(self.num_published)
 
     def fork(self):
         """Another sequence with these tokens and blocks, on this stream. It takes no free block.
@@ -166,12 +169,12 @@ cdef class Sequence:
         """
         self.require_open()
         self.refuse_receiving()
-        tenure, blocks = self._tenure.another("fork()"), self.only_group()
+        scope, blocks = self._scope.another("fork()"), self.only_group()
         cdef Sequence other
         chain = self._chain.copy()
         with self.tiers.lock:
-            claim = blocks.group.ledger.claim(blocks.claim.slots())
-            other = new_sequence(self.tiers, tenure, chain, self._generation, claim)
+            refs = blocks.group.manager.new_refs(blocks.refs.ids())
+            other = new_sequence(self.tiers, scope, chain, self._generation, refs)
         other._num_found, other.num_published = self._num_found, self.num_published
         other.last_publish = self.last_publish
         return other
@@ -182,16 +185,16 @@ cdef class Sequence:
         `label` is one of up to 16 strings of the runtime's choice, such as why the request ended.
         The eviction policy learns how often and how soon the blocks of each are asked for again.
         """
-        if not self._tenure.ended:
+        if not self._scope.ended:
             self.set_label(label)
-            self.give_up()
-            if self.only_group().group.host_ledger.size:
+            self.release_blocks()
+            if self.only_group().group.host_manager.size:
                 self.end_soon()
 
     def _end(self):
         """The rest of `close`. Needs the lock."""
         depth = max(self.num_published, self._num_found)
-        self.only_group().group.host_ledger.end_use(self._chain.keys, 0, depth, self.ending)
+        self.only_group().group.host_manager.end_use(self._chain.keys, 0, depth, self.ending)
 
     def __enter__(self):
         self.require_open()
@@ -205,7 +208,7 @@ cdef class Sequence:
 
     cdef int require_open(self) except -1:
         self.tiers.require_open()
-        if self._tenure.ended:
+        if self._scope.ended:
             raise ValueError("the sequence is closed")
         return 0
 
@@ -219,19 +222,19 @@ cdef class Sequence:
 
     cdef int set_label(self, label) except -1:
         """The first group's policy numbers the labels for every group and tier."""
-        self.ending.label = self.only_group().group.ledger.policy.number_of(label)
+        self.ending.label = self.only_group().group.manager.policy.number_of(label)
         return 0
 
-    cdef int give_up(self) except -1:
+    cdef int release_blocks(self) except -1:
         cdef GroupBlocks blocks
-        if not self._tenure.ended:
+        if not self._scope.ended:
             for blocks in self._groups:
-                self.ending.num_new = max(self.ending.num_new, blocks.claim.count_new())
+                self.ending.num_new = max(self.ending.num_new, blocks.refs.count_new())
             for blocks in self._groups:
-                blocks.claim.end_use(self.ending)
-                if blocks.pin is not None:
-                    blocks.pin.release()
-            self._tenure.end()
+                blocks.refs.end_use(self.ending)
+                if blocks.host_refs is not None:
+                    blocks.host_refs.release()
+            self._scope.end()
         return 0
 
     cdef int end_soon(self) except -1:
@@ -251,19 +254,19 @@ cdef class Sequence:
 
     cdef int copy_last(self) except -1:
         """Put a block of its own in the place of its last. Needs the lock."""
-        blocks, stream = self.only_group(), self._tenure.stream
-        claim, last = blocks.claim, len(blocks.claim) - 1
-        stream._refuse_capture("extending a fork")
-        self.tiers.take(claim, 1, stream)
+        blocks, stream = self.only_group(), self._scope.stream
+        refs, last = blocks.refs, len(blocks.refs) - 1
+        stream.refuse_capture("extending a fork")
+        take_blocks(self.tiers, refs, 1, stream)
         try:
             blocks.group.cache.copy_blocks(
-                claim.slots(last, last + 1), claim.slots(last + 1), stream=stream
+                refs.ids(last, last + 1), refs.ids(last + 1), stream=stream
             )
             event = stream.record()
         except BaseException:
-            claim.split(last + 1).release()
+            refs.split(last + 1).release()
             self.tiers.lock.end_change()
             raise
-        claim.split(last, last + 1).release(event)
+        refs.split(last, last + 1).release(event)
         blocks.unchanged = min(blocks.unchanged, last)
         return 0

@@ -10,14 +10,14 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ..blocks._ledger cimport Claim
+from ..blocks._manager cimport BlockRefs
 from ..core._integers cimport read_int
 from ..core._stream cimport Event, Stream
 from ._batch_sequence cimport BatchSequence
-from ._groups cimport Group, GroupBlocks
-from ._room cimport Room
+from ._groups cimport LayerGroup, GroupBlocks
+from ._capacity cimport DeviceCapacity
 from ._sequence cimport Sequence
-from ._update cimport Update
+from ._step_update cimport StepUpdate
 
 # One group's `blocks` in a session, of which the first begins at `first_token`. In a window, only
 # the KV from `live_token` on counts. A state is one block, or none if there is nothing to move.
@@ -39,7 +39,7 @@ cdef class SessionBlocks:
     cdef readonly Stream stream
     cdef readonly Event event
     cdef readonly tuple outcome  # What `end` was given, or None until then.
-    cdef list claims  # By group.
+    cdef list ref_lists  # By group.
     cdef int64_t block_size
 
     def __cinit__(self, Sequence seq not None, caches, bint is_send, num_tokens):
@@ -47,14 +47,14 @@ cdef class SessionBlocks:
         tiers, batch = seq.tiers, (<BatchSequence>seq).batch if is_batched(seq) else None
         if list(caches) != [group.cache for group in tiers.groups]:
             raise ValueError("the sequence's blocks are not in this endpoint's cache")
-        self.seq, self.is_send, self.stream = seq, is_send, seq._tenure.stream
-        self.block_size, self.parts, self.claims = seq._chain.block_size, [], []
-        self.stream._refuse_capture("a transfer")
+        self.seq, self.is_send, self.stream = seq, is_send, seq._scope.stream
+        self.block_size, self.parts, self.ref_lists = seq._chain.block_size, [], []
+        self.stream.refuse_capture("a transfer")
         if batch is not None:
             batch._require_stream("a transfer")
         with tiers.lock:
             if batch is None:
-                tiers.reap()
+                tiers.collect_released()
                 self.share_own_blocks(num_tokens)
             else:
                 batch._catch_up()
@@ -63,10 +63,10 @@ cdef class SessionBlocks:
                     self.share_live_blocks(<BatchSequence>seq, num_tokens)
                 else:
                     self.take_blocks(<BatchSequence>seq, num_tokens)
-            self.event = seq._tenure.record()
+            self.event = seq._scope.record()
             for blocks, part in zip(seq._groups, self.parts):
                 if batch is not None and not is_send:  # Their zeroing may outlast the session.
-                    (<GroupBlocks>blocks).group.ledger.guard(part.blocks, self.event)
+                    (<GroupBlocks>blocks).group.manager.guard(part.blocks, self.event)
         self.prompt = seq._chain.digest(self.num_tokens) >> 2 | 1
 
     def end(self, int64_t num_valid, bint has_whole_blocks):
@@ -91,7 +91,7 @@ cdef class SessionBlocks:
     def settle(self, int64_t num_valid, bint has_whole_blocks):
         """Act on the outcome that a Batch's ranks have agreed on. Needs the lock."""
         seq = <BatchSequence?>self.seq
-        if not (self.is_send or seq._tenure.ended):
+        if not (self.is_send or seq._scope.ended):
             if num_valid < self.num_tokens:
                 num_valid -= num_valid % self.block_size
             if num_valid > self.num_cached:
@@ -99,7 +99,7 @@ cdef class SessionBlocks:
             seq.is_ready = True
         self.release()
 
-    def enlist(self):
+    def register(self):
         """The session is starting. Let the cache, the Batch and the sequence know of it."""
         seq = self.seq
         seq.tiers.sessions.add(self)
@@ -110,9 +110,9 @@ cdef class SessionBlocks:
             seq.receiving_end = self.blocks_for(self.num_tokens)
 
     cpdef release(self):
-        """Before `enlist`, this is all that it takes to give the session up."""
-        for claim in self.claims:
-            (<Claim>claim).release()
+        """Before `register`, this is all that it takes to give the session up."""
+        for refs in self.ref_lists:
+            (<BlockRefs>refs).release()
 
     cdef int64_t blocks_for(self, int64_t num_tokens) noexcept:
         return (num_tokens + self.block_size - 1) // self.block_size
@@ -122,9 +122,11 @@ cdef class SessionBlocks:
         self.num_tokens = read_int(count, "num_tokens", 0, most)
         return 0
 
-    cdef int add_part(self, Group group, Claim claim, int64_t first, int64_t live) except -1:
-        self.claims.append(claim)
-        self.parts.append(GroupPart(claim.slots(), first, max(first, live), group.is_chain))
+    cdef int add_part(
+        self, LayerGroup group, BlockRefs refs, int64_t first, int64_t live
+    ) except -1:
+        self.ref_lists.append(refs)
+        self.parts.append(GroupPart(refs.ids(), first, max(first, live), group.is_chain))
         return 0
 
     cdef int share_own_blocks(self, num_tokens) except -1:
@@ -134,12 +136,12 @@ cdef class SessionBlocks:
         seq.refuse_receiving()
         cdef int64_t end = self.blocks_for(self.num_tokens)
         cdef int64_t first = 0 if self.is_send else min(max(seq.num_published, seq._num_found), end)
-        slots, ledger = blocks.claim.slots(first, end), blocks.group.ledger
-        for slot in () if self.is_send else slots:
-            if ledger.entries[slot].holders > 1 or ledger.entries[slot].frozen:
+        ids, manager = blocks.refs.ids(first, end), blocks.group.manager
+        for block in () if self.is_send else ids:
+            if manager.entries[block].holders > 1 or manager.entries[block].frozen:
                 raise ValueError("recv would write blocks that a fork or a send shares")
         self.num_cached = min(first * self.block_size, self.num_tokens)
-        return self.add_part(blocks.group, ledger.claim(slots), self.num_cached, 0)
+        return self.add_part(blocks.group, manager.new_refs(ids), self.num_cached, 0)
 
     cdef int share_live_blocks(self, BatchSequence seq, num_tokens) except -1:
         """Hold them as a fork would, so that a later commit copies a block before it writes."""
@@ -156,18 +158,18 @@ cdef class SessionBlocks:
         for blocks in seq._groups:
             group, first = blocks.group, blocks.group.first_live(count)
             if group.is_state:
-                slots = blocks.claim.slots()
+                ids = blocks.refs.ids()
             else:
-                slots = blocks.claim.slots(first - blocks.first, end - blocks.first)
+                ids = blocks.refs.ids(first - blocks.first, end - blocks.first)
             live = group.first_seen(count) if first < blocks.first_whole else 0
-            self.add_part(group, group.ledger.claim(slots), first * self.block_size, live)
+            self.add_part(group, group.manager.new_refs(ids), first * self.block_size, live)
         seq.quiet_before = 0
         return 0
 
     cdef int take_blocks(self, BatchSequence seq, num_tokens) except -1:
         cdef GroupBlocks blocks
         cdef vector[int64_t] firsts, needed, held
-        cdef Room room = seq.tiers.room
+        cdef DeviceCapacity capacity = seq.tiers.capacity
         row_tokens = seq.batch.max_blocks * self.block_size
         self.read_num_tokens(num_tokens, min(seq.num_tokens, row_tokens))
         if seq.end != seq.num_cached or seq.end % self.block_size or seq.has_state:
@@ -178,37 +180,37 @@ cdef class SessionBlocks:
             firsts.push_back(max(depth, blocks.group.first_live(count)))
             size = 1 if blocks.group.is_state else self.blocks_for(count) - firsts.back()
             needed.push_back(size if self.num_cached < count else 0)
-            held.push_back(blocks.claim.held.size())
-        if not room.fits(needed):
-            raise room.refusal(needed, held)
+            held.push_back(blocks.refs.held.size())
+        if not capacity.fits(needed):
+            raise capacity.refusal(needed, held)
         seq.tiers.lock.begin_change()
-        update = Update(seq.tiers.groups, None, self.stream)
+        update = StepUpdate(seq.tiers.groups, [], self.stream)
         for blocks in seq._groups:
-            group, claim = blocks.group, blocks.group.ledger.new_claim()
-            room.start_taking(group.index, needed)
+            group, refs = blocks.group, blocks.group.manager.empty_refs()
+            capacity.start_taking(group.index, needed)
             for _ in range(needed[group.index]):
-                update.take_one(update.groups[group.index], claim, -1)
+                update.take_one(update.groups[group.index], refs, -1)
             first = min(firsts[group.index] * self.block_size, count)
-            self.add_part(group, claim, first, group.first_seen(count))
+            self.add_part(group, refs, first, group.first_seen(count))
         return update.copy()
 
     cdef int hand_over(self, BatchSequence seq, int64_t num_valid, bint has_whole_blocks) except -1:
         cdef GroupBlocks blocks
-        cdef Claim claim
+        cdef BlockRefs refs
         cdef int64_t first, passed, count
-        for blocks, claim, part in zip(seq._groups, self.claims, self.parts):
-            first, count = blocks.group.first_live(num_valid), len(claim)
+        for blocks, refs, part in zip(seq._groups, self.ref_lists, self.parts):
+            first, count = blocks.group.first_live(num_valid), len(refs)
             if blocks.group.is_state:
-                passed, seq.has_state = len(blocks.claim), True
+                passed, seq.has_state = len(blocks.refs), True
             else:
-                passed = min(first - blocks.first, len(blocks.claim))
+                passed = min(first - blocks.first, len(blocks.refs))
                 count = self.blocks_for(num_valid) - part.first_token // self.block_size
                 blocks.first = blocks.num_discarded = first
                 if not (blocks.group.is_chain or has_whole_blocks):
                     blocks.first_whole = first + 1
-            blocks.claim.split(0, passed).release()
+            blocks.refs.split(0, passed).release()
             for i in range(count):
-                blocks.claim.add(claim.held[i])
+                blocks.refs.add(refs.held[i])
             blocks.unchanged = 0
         seq.start = seq.end = seq.num_received = num_valid
         seq.is_stale, seq.quiet_before = True, 0

@@ -1,23 +1,23 @@
-"""Checking a PrefixCache's caches, and making each group's ledger and host store."""
+"""Checking a PrefixCache's caches, and making each group's block manager and host tier."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..blocks._ledger import MAX_SLOTS, Ledger
+from ..blocks._manager import MAX_BLOCKS, BlockManager
 from ..blocks._units import UnitAllocator
 from ..core._integers import read_int
 from ..metrics._recorder import Recorder
 from ..offload import least_host_bytes, shared_host_caches
 from ..offload._packing import is_packable, require_mapping, require_packable
-from ..paged._base import BlockCache
+from ..paged._base import BlockCache, planes_of, pool_of
 from ..paged._cache import PagedCache
 from ..paged._planes import require_separate
-from ..paged._pool import CachePool
+from ..paged._pool import CachePool, units_of
 from ..paged._units import MAX_GROUPS
-from ..stores._host import HostStore
-from ..stores._packed import PackedStore
-from ._room import Room
+from ..stores._host import HostBlocks
+from ..stores._packed import PackedHostBlocks
+from ._capacity import DeviceCapacity
 
 Caches = BlockCache | CachePool | Sequence[BlockCache]
 
@@ -37,11 +37,11 @@ def read_caches(given: Caches) -> tuple[tuple[BlockCache, ...], CachePool | None
                 "cache must be a PagedCache, a CachePool, or a list of PagedCaches and "
                 f"StateCaches, not {type(cache)}"
             )
-        read_int(cache.num_blocks, "the cache's num_blocks", 1, MAX_SLOTS)
+        read_int(cache.num_blocks, "the cache's num_blocks", 1, MAX_BLOCKS)
         checked.append(cache)
     if not 1 <= len(checked) <= MAX_GROUPS:
         raise ValueError(f"cache lists {len(checked)} caches, but must list 1 to {MAX_GROUPS}")
-    if pool := next(filter(None, (cache._pool_of for cache in checked)), None):
+    if pool := next(filter(None, (pool_of(cache) for cache in checked)), None):
         if tuple(checked) != pool.caches:
             raise ValueError("the caches of a CachePool share their memory, so give the whole pool")
         return pool.caches, pool
@@ -49,7 +49,7 @@ def read_caches(given: Caches) -> tuple[tuple[BlockCache, ...], CachePool | None
         if cache.device is not checked[0].device:
             raise ValueError(f"cache {i} is on {cache.device}, but cache 0 on {checked[0].device}")
     if len(checked) > 1:
-        require_separate([cache._planes for cache in checked])
+        require_separate([planes_of(cache) for cache in checked])
     return tuple(checked), None
 
 
@@ -71,12 +71,14 @@ def choose_packing(caches: Sequence[BlockCache], packed: bool) -> list[bool]:
     return packs
 
 
-def device_ledgers(
+def device_managers(
     caches: Sequence[BlockCache], pool: CachePool | None, policy: str
-) -> tuple[Sequence[Ledger], Room]:
-    allocator = UnitAllocator(pool._units, policy) if pool and len(caches) > 1 else None
-    ledgers = allocator.ledgers if allocator else [Ledger(c.num_blocks, policy) for c in caches]
-    return ledgers, Room(ledgers, allocator, pool._units.unit_bytes if pool else 0)
+) -> tuple[Sequence[BlockManager], DeviceCapacity]:
+    allocator = UnitAllocator(units_of(pool), policy) if pool and len(caches) > 1 else None
+    managers = (
+        allocator.managers if allocator else [BlockManager(c.num_blocks, policy) for c in caches]
+    )
+    return managers, DeviceCapacity(managers, allocator, units_of(pool).unit_bytes if pool else 0)
 
 
 def read_host_bytes(
@@ -91,29 +93,30 @@ def read_host_bytes(
     return nbytes
 
 
-def host_stores(
+def host_tiers(
     caches: Sequence[BlockCache],
     packs: list[bool],
     nbytes: int,
     policy: str,
     recorder: Recorder | None,
-) -> list[HostStore]:
+) -> list[HostBlocks]:
     """The groups share the host's memory as they share a pool's."""
     if not nbytes:
         return [
-            HostStore(c, None, Ledger(), p, recorder) for c, p in zip(caches, packs, strict=True)
+            HostBlocks(c, None, BlockManager(), p, recorder)
+            for c, p in zip(caches, packs, strict=True)
         ]
     specs = [cache.spec for cache in caches]
     smallest = min(least_host_bytes([spec], [p]) for spec, p in zip(specs, packs, strict=True))
-    nbytes = min(nbytes, MAX_SLOTS * smallest)
+    nbytes = min(nbytes, MAX_BLOCKS * smallest)
     memories, units = shared_host_caches(specs, nbytes, caches[0].device, packs)
     if len(caches) > 1:
-        ledgers = UnitAllocator(units, policy).ledgers
+        managers = UnitAllocator(units, policy).managers
     else:
-        ledgers = (Ledger(memories[0].num_blocks, policy),)
+        managers = (BlockManager(memories[0].num_blocks, policy),)
     return [
-        PackedStore(cache, memory, ledger, recorder)
+        PackedHostBlocks(cache, memory, manager, recorder)
         if memory.packed
-        else HostStore(cache, memory, ledger, False, recorder)
-        for cache, memory, ledger in zip(caches, memories, ledgers, strict=True)
+        else HostBlocks(cache, memory, manager, False, recorder)
+        for cache, memory, manager in zip(caches, memories, managers, strict=True)
     ]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..blocks._ledger import Ledger
+from ..blocks._manager import BlockManager
 from ..metrics._sources import Reading, Series
-from ._tiers import Tiers
+from ._tiers import CacheTiers
 
 BLOCKS = Series("prefix_blocks", "Blocks that are held, cached or free", ("tier", "group", "state"))
 EVICTIONS = Series("prefix_evictions", "Blocks dropped to make room", ("tier", "group"), True)
@@ -68,13 +68,13 @@ class PrefixStats(_WithBlocks):
     disk_evictions: int = field(default=0, compare=False)
 
 
-def read_stats(tiers: Tiers) -> PrefixStats:
+def read_stats(tiers: CacheTiers) -> PrefixStats:
     disk, shared = tiers.disk, tiers.shared
     with tiers.lock.even_if_broken:
-        tiers.reap()
-        blocks = [_count_blocks("device", group.index, group.ledger) for group in tiers.groups]
-        hosts = [group for group in tiers.groups if group.host.ledger.size]
-        blocks += [_count_blocks("host", group.index, group.host.ledger) for group in hosts]
+        tiers.collect_released()
+        blocks = [_count_blocks("device", group.index, group.manager) for group in tiers.groups]
+        hosts = [group for group in tiers.groups if group.host.manager.size]
+        blocks += [_count_blocks("host", group.index, group.host.manager) for group in hosts]
         dropped = {writer.store.tier: writer.num_dropped for writer in tiers.writers}
         stats = PrefixStats(
             device_tokens=tiers.tokens["device"],
@@ -85,7 +85,7 @@ def read_stats(tiers: Tiers) -> PrefixStats:
             dropped_writes=sum(dropped.values()),
             dropped_shared_writes=dropped.get("shared", 0),
             shared_errors=shared.caller.num_errors if shared else 0,
-            refusals=tiers.room.num_refusals,
+            refusals=tiers.capacity.num_refusals,
             disk_bytes=disk.last_nbytes if disk else 0,
             disk_evictions=disk.num_evictions if disk else 0,
         )
@@ -93,7 +93,7 @@ def read_stats(tiers: Tiers) -> PrefixStats:
     return stats
 
 
-def sample_stats(tiers: Tiers) -> Iterator[Reading]:
+def sample_stats(tiers: CacheTiers) -> Iterator[Reading]:
     stats = read_stats(tiers)
     for blocks in stats.blocks:
         where = blocks.tier, str(blocks.group)
@@ -110,5 +110,5 @@ def sample_stats(tiers: Tiers) -> Iterator[Reading]:
         yield Reading(SHARED_ERRORS, (), stats.shared_errors)
 
 
-def _count_blocks(tier: str, group: int, ledger: Ledger) -> BlockStats:
-    return BlockStats(tier, group, *ledger.census(), ledger.num_evictions)
+def _count_blocks(tier: str, group: int, manager: BlockManager) -> BlockStats:
+    return BlockStats(tier, group, *manager.census(), manager.num_evictions)

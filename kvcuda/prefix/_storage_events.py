@@ -12,10 +12,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from ..blocks._keys import Keys
+from ..blocks._key_chain import KeyChain
 from ..core._lock import Lock
 from ..stores._group_keys import stored_keys
-from ._event_log import Source, model_digest_of
+from ._event_log import EventSource, model_digest_of
 
 CHECK_SECONDS, KEYS_A_CHECK = 1.0, 1024
 MAX_ANNOUNCED = 1 << 20  # In each store. Beyond it, the next one to check is announced as removed.
@@ -26,7 +26,7 @@ Contains = Callable[[list[bytes]], list[bool]]
 class StorageEvents:
     """`sources` has one for each group. A block is announced while any store has it."""
 
-    def __init__(self, sources: list[Source], model: bytes) -> None:
+    def __init__(self, sources: list[EventSource], model: bytes) -> None:
         self.lock = Lock("PrefixCache")
         self.sources, self.model = sources, model
         self.stores: list[StoreEvents] = []
@@ -74,7 +74,7 @@ class StoreEvents:
         self.announced = OrderedDict[bytes, tuple[int, bytes]]()
         self._in_doubt: set[bytes] = set()  # Being checked, and not reported as stored since.
 
-    def stored(self, group: int, chain: Keys, first: int, end: int) -> None:
+    def stored(self, group: int, chain: KeyChain, first: int, end: int) -> None:
         """It has a chain's first `end` blocks. Those from `first` on are new, or none in a hit."""
         storage, names = self._storage, stored_keys(chain.keys, group)
         with storage.lock:

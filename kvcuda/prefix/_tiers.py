@@ -3,71 +3,69 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
-from ..blocks._errors import CacheFullError
-from ..blocks._ledger import Claim
-from ..blocks._tenure import end_postponed
+from ..blocks._manager import BlockRefs
+from ..blocks._ref_scope import end_postponed
+from ..core._device import backend_of, timeline_of
 from ..core._lock import Lock
 from ..core._stream import Event, Stream
 from ..core._threads import Workers, run_whole
-from ..metrics._recorder import Recorder
+from ..metrics._recorder import Recorder, count_prompt_tokens
 from ..offload._link import link_of
-from ..offload._transfer import POLL_SECONDS
+from ..paged._copies import copy_or_zero
 from ..stores._disk import Disk
 from ..stores._disk_reader import DiskReader
-from ..stores._host import HostStore
-from ..stores._reader import Reader
+from ..stores._host import HostBlocks
+from ..stores._reader import StoreReader
 from ..stores._shared import SharedTier
 from ..stores._shared_reader import SharedReader
-from ..stores._writer import Fetch, Writer, Writers
-from ._chain import Chain
-from ._events import Events
-from ._groups import Group
-from ._room import Room
+from ..stores._writer import Fetch, StoreWriter
+from ._capacity import DeviceCapacity
+from ._events import CacheEvents
+from ._groups import LayerGroup
+from ._token_chain import TokenChain
 from ._write_through import WriteThrough
 
 if TYPE_CHECKING:
-    from ..blocks._ledger import Ending
+    from ..blocks._manager import Ending
     from ._batch_sequence import BatchSequence
     from ._sequence import Sequence
 
 NEVER_CURRENT = -1  # The generation of a sequence that must not publish: its KV is in doubt.
 MAX_PROXIES = 256
 
-T = TypeVar("T")
 
-
-class Tiers:
-    """`lock` guards every ledger. It is never held across a wait for a store or an event."""
+class CacheTiers:
+    """`lock` guards every block manager. It is never held across a wait for a store or an event."""
 
     def __init__(
         self,
-        groups: tuple[Group, ...],
-        room: Room,
+        groups: tuple[LayerGroup, ...],
+        capacity: DeviceCapacity,
         block_size: int,
         disk: Disk | None,
         shared: SharedTier | None,
-        events: Events | None,
+        events: CacheEvents | None,
         max_wait: float,
         recorder: Recorder | None,
     ) -> None:
         self.lock = Lock("PrefixCache")
-        self.groups, self.room, self.block_size = groups, room, block_size
+        self.groups, self.capacity, self.block_size = groups, capacity, block_size
         self.disk, self.shared, self.events = disk, shared, events
-        self.device, self._max_wait, self._recorder = groups[0].cache.device, max_wait, recorder
+        self.device, self.max_wait, self._recorder = groups[0].cache.device, max_wait, recorder
+        self.timeline, self._backend = timeline_of(self.device), backend_of(self.device)
         self.idle_stream = link_of(self.device).clock
         hosts = [group.host for group in groups]
         for group in groups:
             if not group.is_chain:  # Its blocks have no parents by which `forget` could find them.
-                group.ledger.keep_origins()
-                group.host.ledger.keep_origins()
-        self.has_slower_tiers = bool(disk or shared or hosts[0].ledger.size)
-        self.readers: list[Reader[Any]] = []  # One for each store, the fastest first.
+                group.manager.keep_origins()
+                group.host.manager.keep_origins()
+        self.has_slower_tiers = bool(disk or shared or hosts[0].manager.size)
+        self.readers: list[StoreReader[Any]] = []  # One for each store, the fastest first.
         if disk:
             self.readers.append(DiskReader(disk, hosts, self.lock))
             disk.listener = events.add_store(disk.contains) if events else None
@@ -75,8 +73,9 @@ class Tiers:
             self.readers.append(SharedReader(shared, hosts, self.lock))
             shared.listener = events.add_store(None) if events else None
         fetch = _fetcher(groups, self.idle_stream)
-        self.writers = [Writer(reader.store, hosts, self.lock, fetch) for reader in self.readers]
-        self.writer = Writers(self.writers) if self.writers else None
+        self.writers = [
+            StoreWriter(reader.store, hosts, self.lock, fetch) for reader in self.readers
+        ]
         # A call's queries and reads of the stores run here, so that Ctrl-C only ends its wait.
         self.proxies = Workers(MAX_PROXIES, "kvcuda-call")
         self.tokens = dict.fromkeys(("device", "host", "disk", "shared", "missed"), 0)
@@ -86,7 +85,9 @@ class Tiers:
         self._sequences: set[ref[Sequence]] = set()
         self.sessions: set[object] = set()  # What transfer sessions hold, until they have ended.
         self.closing: deque[BatchSequence] = deque()  # Closed while the lock was taken.
-        self.ends: deque[tuple[Chain, int, Ending]] = deque()  # Closed sequences, and their depths.
+        self.ends: deque[tuple[TokenChain, int, Ending]] = (
+            deque()
+        )  # Closed sequences, and their depths.
         # For sequences outside a Batch, which never switch to a cached copy:
         self.first_open: Event | None = None
         self.twins: WeakKeyDictionary[Sequence, None] = WeakKeyDictionary()
@@ -98,7 +99,7 @@ class Tiers:
         self.lock.check()
 
     def check_process(self) -> None:
-        self.device._backend.check_process()
+        self._backend.check_process()
         if self._is_forked:
             raise RuntimeError(
                 "this process is a fork, which lacks the threads of the PrefixCache; make the "
@@ -125,13 +126,13 @@ class Tiers:
         """All that exist, closed ones too. Needs the lock."""
         return [seq for weak in list(self._sequences) if (seq := weak())]
 
-    def reap(self) -> None:
-        self.device._timeline.sweep()
+    def collect_released(self) -> None:
+        self.timeline.sweep()
         self.end_closed()
         end_postponed()
         for group in self.groups:
-            group.ledger.reap()
-            group.host.ledger.reap()
+            group.manager.collect_released()
+            group.host.manager.collect_released()
 
     def end_closed(self) -> None:
         while self.closing:
@@ -141,12 +142,12 @@ class Tiers:
     def serve_batches(self, stream: Stream) -> None:
         """From now on streams wait for blocks, and the host never does. Needs the lock."""
         for group in self.groups:
-            group.ledger.use_fences()
+            group.manager.use_fences()
             if not (group.is_chain or group.is_state):
-                group.cache._copy_or_zero([-1], [group.pad], stream)
+                copy_or_zero(group.planes, [-1], [group.pad], stream)
 
     def count_tokens(
-        self, chain: Chain, depth: int, num_loaded: int, num_read: Mapping[str, int]
+        self, chain: TokenChain, depth: int, num_loaded: int, num_read: Mapping[str, int]
     ) -> None:
         """Of a prompt whose hit has `depth` blocks. Needs the lock.
 
@@ -159,9 +160,9 @@ class Tiers:
         for tier, count in tokens.items():
             self.tokens[tier] += count
         if self._recorder:
-            self._recorder._count_tokens(tokens)
+            count_prompt_tokens(self._recorder, tokens)
 
-    def note_end(self, chain: Chain, depth: int, ending: Ending) -> None:
+    def note_end(self, chain: TokenChain, depth: int, ending: Ending) -> None:
         """A sequence has closed, and its next turn would resume here. Needs the lock."""
         if not all(group.is_chain for group in self.groups):
             self.ends.append((chain, depth, ending))
@@ -174,85 +175,39 @@ class Tiers:
         for group in self.groups:
             if group.is_state:
                 ends = [
-                    (chain, n, how) for chain, n, how in ends if chain.keys[n - 1] in group.ledger
+                    (chain, n, how) for chain, n, how in ends if chain.keys[n - 1] in group.manager
                 ]
         for group in self.groups:
             if ends and not (group.is_chain or group.is_state):
-                copies = WriteThrough(group, self.writer)
+                copies = WriteThrough(group, self.writers)
                 for chain, depth, _ in ends:
                     copies.add_checkpoint(chain, depth, False)
                 copies.send(self.idle_stream, [])
                 for chain, depth, ending in ends:
-                    group.host.ledger.end_use(chain.keys, group.first_needed(depth), depth, ending)
+                    group.host.manager.end_use(chain.keys, group.first_needed(depth), depth, ending)
         self.lock.end_change()
 
-    def with_room(
-        self, prepare: Callable[[], tuple[int, Claim]], act: Callable[[Claim], T], total: int
-    ) -> T:
-        """Under the lock, `act` on `prepare`'s claim, once the blocks that it needs are idle.
 
-        It is for a sequence outside a Batch, which will then have `total` blocks. Blocks that only
-        wait for queued work are waited for, briefly.
-        """
-        deadline, ledger = time.monotonic() + self._max_wait, self.groups[0].ledger
-        while True:
-            with self.lock:
-                self.require_open()
-                self.reap()
-                count, claim = prepare()
-                free, size = ledger.num_available(), ledger.size
-                if count <= free:
-                    return act(claim)
-                claim.release()
-                unheld = size - ledger.num_held
-                if count > unheld or time.monotonic() >= deadline:
-                    soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
-                    self.room.num_refusals += 1
-                    raise CacheFullError(
-                        f"{count:,} more blocks are needed, and {free:,} of {size:,} are free"
-                        + soon,
-                        needed=count,
-                        free=free,
-                        can_retry=total <= size,
-                    )
-            time.sleep(POLL_SECONDS)
-
-    def take(self, claim: Claim, count: int, stream: Stream) -> list[Event]:
-        """Within `act`: begin a change, and add blocks to a claim. Returns what `stream` awaits."""
-        ledger = self.groups[0].ledger
-        num_cuts = ledger.num_cuts
-        self.lock.begin_change()
-        claim.take(count)
-        if ledger.num_cuts != num_cuts:
-            for seq in list(self.twins):
-                seq._name_again()
-        awaited = list(dict.fromkeys(claim.arrivals))
-        claim.arrivals.clear()
-        for event in awaited:
-            stream.wait(event)
-        return awaited
-
-
-def _fetcher(groups: tuple[Group, ...], idle: Stream) -> Fetch:
+def _fetcher(groups: tuple[LayerGroup, ...], idle: Stream) -> Fetch:
     def fetch(
-        index: int, keys: list[bytes], start: int, end: int, scratch: HostStore
-    ) -> tuple[Claim, list[Event]]:
+        index: int, keys: list[bytes], start: int, end: int, scratch: HostBlocks
+    ) -> tuple[BlockRefs, list[Event]]:
         """The writer calls this at any time, so it must not change the order of eviction."""
-        ledger = groups[index].ledger
-        ledger.reap()
-        source = ledger.claim()
+        manager = groups[index].manager
+        manager.collect_released()
+        source = manager.new_refs()
         copies = scratch.take(source.match(keys, start, end, early=True) - start)
         event = None
         try:
             if copies:
-                target = scratch.ledger.claim(copies.slots())
-                event = scratch.save(source.slots(0, len(copies)), target, idle, source.arrivals)
+                target = scratch.manager.new_refs(copies.ids())
+                event = scratch.save(source.ids(0, len(copies)), target, idle, source.wait_list)
         except BaseException:
             event = idle.record()
             raise
         finally:
             source.release(event)
-            ledger.reap(False)
+            manager.collect_released(False)
         return copies, [event] if event else []
 
     return fetch

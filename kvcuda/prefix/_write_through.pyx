@@ -9,64 +9,67 @@ from ..stores._host import NoRoom
 cdef class WriteThrough:
     """Collects one group's blocks during a call, under the lock. `send` must follow."""
 
-    def __cinit__(self, Group group not None, writer):
-        self.group, self.writer, self.host_ledger = group, writer, group.host_ledger
-        self.target = self.host_ledger.new_claim()
-        self.sources, self.pins, self.after, self.chains = [], [], [], []
+    def __cinit__(self, LayerGroup group not None, list writers):
+        self.group, self.writers, self.host_manager = group, writers, group.host_manager
+        self.target = self.host_manager.empty_refs()
+        self.sources, self.all_host_refs, self.after, self.chains = [], [], [], []
         self.left_keys, self.left_blocks = [], []
         self.is_packed = group.host.packed
-        self.host_ledger.reap(False)
+        self.host_manager.collect_released(False)
         if self.is_packed:
             group.host.settle()
 
-    cpdef add_chain(self, GroupBlocks blocks, Chain chain, int64_t first_new, int64_t end):
+    cpdef add_chain(self, GroupBlocks blocks, TokenChain chain, int64_t first_new, int64_t end):
         """A sequence's first `end` blocks. Those from `first_new` on were published just now.
 
-        In a Batch, the sequence pins what the host has of its chain. So it knows where to go on
+        In a Batch, the sequence holds what the host has of its chain. So it knows where to go on
         without a search, and its tail is not evicted only to be copied again with its next block.
         """
-        cdef Claim pin = blocks.pin
+        cdef BlockRefs host_refs = blocks.host_refs
         cdef int64_t i, depth = 0
-        if self.host_ledger.size:
-            if not blocks.pins_copies:
-                pin, depth = self.host_ledger.new_claim(), self.host_ledger.depth(chain.keys, end)
+        if self.host_manager.size:
+            if not blocks.holds_host_copies:
+                host_refs = self.host_manager.empty_refs()
+                depth = self.host_manager.depth(chain.keys, end)
                 if 0 < depth < end:
-                    pin.add(self.host_ledger.find(chain.keys[depth - 1]))
+                    host_refs.add(self.host_manager.find(chain.keys[depth - 1]))
             else:
-                if pin is None or pin.ledger is None:
-                    pin = blocks.pin = self.group.host.pin()
-                depth = pin.held.size()
-                while depth < end and (slot := self.host_ledger.find(chain.keys[depth])) >= 0:
-                    pin.add(slot)
+                if host_refs is None or host_refs.manager is None:
+                    host_refs = blocks.host_refs = self.group.host.new_sequence_refs()
+                depth = host_refs.held.size()
+                while depth < end:
+                    if (host_block := self.host_manager.find(chain.keys[depth])) < 0:
+                        break
+                    host_refs.add(host_block)
                     depth += 1
             if depth < end:
                 first = self.take(end - depth)
                 for i in range(first, <int64_t>self.target.held.size()):
-                    self.name(i, chain, depth, pin.held.back() if depth else -1)
-                    self.sources.append(blocks.claim.held[depth])
-                    pin.add(self.target.held[i])
+                    self.set_key(i, chain, depth, host_refs.held.back() if depth else -1)
+                    self.sources.append(blocks.refs.held[depth])
+                    host_refs.add(self.target.held[i])
                     depth += 1
-                self.pins.append(pin)
-        if self.writer is not None:
+                self.all_host_refs.append(host_refs)
+        if self.writers:
             self.chains.append((chain, first_new, end))
             for i in range(max(depth, first_new), end):
                 self.left_keys.append(chain.keys[i])
-                self.left_blocks.append(blocks.claim.held[i])
+                self.left_blocks.append(blocks.refs.held[i])
 
-    def add_hit(self, GroupBlocks blocks, Chain chain, int64_t depth, bint from_store):
+    def add_hit(self, GroupBlocks blocks, TokenChain chain, int64_t depth, bint from_store):
         """A chain that was asked for. The host must not evict it first, wherever it was found."""
         self.group.host.count_hits(chain.keys, 0, depth)
         if from_store:
             self.add_chain(blocks, chain, depth, depth)
-        elif self.writer is not None:
+        elif self.writers:
             self.chains.append((chain, depth, depth))
 
-    cpdef add_checkpoint(self, Chain chain, int64_t depth, bint is_hit):
+    cpdef add_checkpoint(self, TokenChain chain, int64_t depth, bint is_hit):
         """The window or the state that a hit of `depth` needs, as far as the device has it."""
         cdef int64_t i
-        ledger = self.group.ledger
+        manager = self.group.manager
         # Hold what the host has of it, so that making room for the rest cannot evict that.
-        cdef Claim on_host = self.host_ledger.new_claim()
+        cdef BlockRefs on_host = self.host_manager.empty_refs()
         for i in range(self.group.first_needed(depth), depth):
             on_host.match(chain.keys, i, i + 1, True)
         if is_hit:
@@ -74,38 +77,38 @@ cdef class WriteThrough:
         on_host.refresh()
         for i in range(self.group.first_needed(depth), depth):
             key = chain.keys[i]
-            if (block := ledger.find(key)) < 0:
+            if (block := manager.find(key)) < 0:
                 continue
-            ledger.entries[block].kept = True
-            if (filling := ledger.fillers[block]) is not None:
+            manager.entries[block].kept = True
+            if (filling := manager.filled_by[block]) is not None:
                 self.after.append(filling)
-            if self.host_ledger.find(key) < 0:
+            if self.host_manager.find(key) < 0:
                 if (first := self.take(1)) < len(self.target):
-                    self.name(first, chain, i, -1)
+                    self.set_key(first, chain, i, -1)
                     self.sources.append(block)
                 elif not is_hit:
                     self.left_keys.append(key)
                     self.left_blocks.append(block)
-            if self.writer is not None:
+            if self.writers:
                 self.chains.append((chain.only(i), int(is_hit), 1))
         on_host.release()
 
     cdef int64_t take(self, int64_t count) except -1:
         """Add up to `count` of the host's blocks to `target`, and return the index of the first."""
-        cdef Claim fresh
+        cdef BlockRefs fresh
         cdef int64_t first = self.target.held.size()
-        if self.is_packed or self.host_ledger.num_idle() < count:
+        if self.is_packed or self.host_manager.num_idle() < count:
             fresh = self.group.host.take(count)
-            for slot in fresh.held:
-                self.target.add(slot)
-        else:  # The store has nothing to tidy or wait for, so spare the step a call into Python.
+            for host_block in fresh.held:
+                self.target.add(host_block)
+        else:  # The host has nothing to tidy or wait for, so spare the step a call into Python.
             self.target.take(count)
         return first
 
-    cdef int name(self, int64_t i, Chain chain, int64_t at, int32_t parent) except -1:
+    cdef int set_key(self, int64_t i, TokenChain chain, int64_t at, int32_t parent) except -1:
         """Make `target`'s block `i` the host's copy of the chain's block `at`."""
-        slot = self.target.held[i]
-        return self.host_ledger.name(slot, chain, at, parent, self.target)
+        host_block = self.target.held[i]
+        return self.host_manager.set_key(host_block, chain, at, parent, self.target)
 
     cpdef send(self, Stream stream, list after):
         """Queue the copies, to start after `after`. `stream` waits only if that fails half way."""
@@ -113,29 +116,29 @@ cdef class WriteThrough:
         try:
             if self.sources:
                 self.save(stream)
-            if self.left_keys and self.writer is not None:
-                for event in self.writer.copy(
+            for writer in self.writers if self.left_keys else ():
+                if event := writer.copy(
                     self.group.index, self.left_keys, self.left_blocks, stream, self.after
                 ):
-                    self.group.ledger.guard(self.left_blocks, event)
+                    self.group.manager.guard(self.left_blocks, event)
         finally:
-            if self.chains:
-                self.writer.add(self.group.index, self.chains)
+            for writer in self.writers if self.chains else ():
+                writer.add(self.group.index, self.chains)
 
     cdef int save(self, Stream stream) except -1:
-        slots = self.target.slots()
+        host_blocks = self.target.ids()
         try:
             event = self.group.host.save(self.sources, self.target, stream, self.after)
         except BaseException as error:
-            self.group.ledger.guard(self.sources, stream.record())
-            for slot in reversed(slots):
-                self.host_ledger.unname(slot)
-            for pin in self.pins:
-                pin.release()
+            self.group.manager.guard(self.sources, stream.record())
+            for host_block in reversed(host_blocks):
+                self.host_manager.drop_key(host_block)
+            for host_refs in self.all_host_refs:
+                host_refs.release()
             if isinstance(error, NoRoom):
                 return 0
             raise
-        self.group.ledger.guard(self.sources, event)
-        if self.writer is not None:
-            self.writer.hold(self.host_ledger, slots)
+        self.group.manager.guard(self.sources, event)
+        for writer in self.writers:
+            writer.hold(self.host_manager.new_refs(host_blocks))
         return 0

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Self
 
 from ..blocks._errors import CacheFullError
-from ..blocks._ledger import MAX_SLOTS, Claim
-from ..blocks._tenure import Tenure, end_postponed
-from ..core._device import Device, DeviceLike
+from ..blocks._manager import MAX_BLOCKS as MAX_SLOTS
+from ..blocks._manager import BlockRefs
+from ..blocks._ref_scope import RefScope, end_postponed
+from ..core._device import Device, DeviceLike, backend_of, memory_pool_of, timeline_of
 from ..core._integers import read_int
 from ..core._threads import Task, Workers, run_whole
 from ..core._warn import WarnOnce
 from ..metrics._trace import span
-from ._lease import Lessor, list_keys
-from ._load import Load
-from ._loader import Held, Loader, LoadFunction
-from ._tier import Tier
+from ._lease import SlotCacheOps, list_keys
+from ._load import SlotLoad
+from ._loader import HeldSlot, Loader, LoadFunction
+from ._tier import SlotTier
 
 if TYPE_CHECKING:
     from ..core._stream import Event
@@ -46,17 +47,17 @@ class SlotStats:
 
 
 @dataclass(eq=False)
-class Plan:
+class Placement:
     """Where some keys are, or will be once the loads have run."""
 
     # A slot, or the complement of a temporary one.
     places: dict[Hashable, int] = field(default_factory=dict)
-    claims: list[Claim] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
+    ref_lists: list[BlockRefs] = field(default_factory=list)
+    loads: list[SlotLoad] = field(default_factory=list)
     num_misses: int = 0
 
 
-class SlotCache(Lessor):
+class SlotCache(SlotCacheOps):
     """Keeps the bytes of the most recently used keys on the device. Any thread may use it.
 
     `load(key, out)` fills `out`, a NumPy uint8[slot_bytes] in pinned memory. It runs on the
@@ -84,10 +85,10 @@ class SlotCache(Lessor):
         if not callable(load):
             raise TypeError(f"load must be a function of (key, out), not {type(load)}")
         self._device, self._load = Device(device), load
-        super().__init__(self._device._timeline)
+        super().__init__(timeline_of(self._device))
         self._threads = Workers(self._num_threads, "kvcuda-load")
-        self._pins: dict[Hashable, Claim] = {}
-        self._pinning: set[Plan] = set()  # Of each `pin` that is loading.
+        self._pins: dict[Hashable, BlockRefs] = {}
+        self._pinning: set[Placement] = set()  # Of each `pin` that is loading.
         self._wanted: OrderedDict[Hashable, None] = OrderedDict()  # Prefetches yet to start.
         self._num_prefetchers = self._misses = self._bypasses = self._prefetches = 0
         self._wait_seconds = 0.0
@@ -101,8 +102,8 @@ class SlotCache(Lessor):
 
     def _start_empty(self, slot_bytes: int) -> None:
         device, lock = self._device, self._lock
-        self._cached = Tier(device, slot_bytes, lock, on_host=False)
-        self._temporary = Tier(device, slot_bytes, lock, on_host=False)
+        self._cached = SlotTier(device, slot_bytes, lock, on_host=False)
+        self._temporary = SlotTier(device, slot_bytes, lock, on_host=False)
         self._loader = Loader(device, slot_bytes, self._load, lock, self._num_threads + 2)
 
     def prefetch(self, keys: Iterable[Hashable]) -> None:
@@ -111,17 +112,17 @@ class SlotCache(Lessor):
         It is a hint: a key is skipped if every slot is busy at its turn, or its `load` raises.
         """
         unique = list(dict.fromkeys(list_keys(keys)))
-        self._device._backend.check_process()
+        backend_of(self._device).check_process()
         with self._lock:
             self._require_open()
-            claim, room = self._cached.ledger.claim(), self._cached.size - len(self._pins)
+            refs, room = self._cached.manager.new_refs(), self._cached.size - len(self._pins)
             unpinned = [key for key in unique if key not in self._pins]
             self._lock.begin_change()
             for key in unpinned[:room]:  # Any more would evict those.
-                if not claim.match([key]):
+                if not refs.match([key]):
                     self._wanted[key] = None
-            claim.refresh()
-            claim.release()
+            refs.refresh()
+            refs.release()
             while len(self._wanted) > room:
                 self._wanted.popitem(last=False)
             while self._num_prefetchers < min(len(self._wanted), max(self._num_threads // 2, 1)):
@@ -130,22 +131,22 @@ class SlotCache(Lessor):
 
     def pin(self, keys: Iterable[Hashable]) -> None:
         """Load keys, and keep them until `unpin`: all of them, or an error and none."""
-        keys, plan = list_keys(keys), Plan()
+        keys, placement = list_keys(keys), Placement()
         try:
             with self._lock:
-                self._plan(plan, keys, None)
-                self._pinning.add(plan)
-            self._finish(plan)
+                self._place(placement, keys, None)
+                self._pinning.add(placement)
+            self._finish(placement)
             with self._lock:  # Only now, so that a failure has no pins to take from other calls.
                 self._require_open()
                 self._lock.begin_change()
-                for key, slot in plan.places.items():
+                for key, slot in placement.places.items():
                     if key not in self._pins:
-                        self._pins[key] = self._cached.ledger.claim([slot])
-                plan.claims[0].release()
-                self._pinning.remove(plan)
+                        self._pins[key] = self._cached.manager.new_refs([slot])
+                placement.ref_lists[0].release()
+                self._pinning.remove(placement)
         except BaseException:
-            self._give_up(plan)
+            self._abandon(placement)
             raise
 
     def unpin(self, keys: Iterable[Hashable]) -> None:
@@ -160,10 +161,10 @@ class SlotCache(Lessor):
         """Forget every key that is not pinned, in both tiers. Leases keep their bytes."""
         with self._lock:
             self._require_open()
-            kept = set(self._pins).union(*(plan.places for plan in self._pinning))
+            kept = set(self._pins).union(*(placement.places for placement in self._pinning))
             self._lock.begin_change()
             self._wanted.clear()
-            self._cached.ledger.clear(kept)
+            self._cached.manager.clear(kept)
             self._loader.clear()
 
     def shrink(self, count: int, *, tier: TierName = "device") -> int:
@@ -174,11 +175,11 @@ class SlotCache(Lessor):
         count = read_int(count, "count", 0, 2**63 - 1)
         with self._lock:
             slots, spare = self._tiers(tier)
-            self._reap()
+            self._collect_released()
             spare.shrink(spare.size)
             count = slots.shrink(count)
         if slots.on_host:
-            self._device._pool.unpin_if_idle()
+            memory_pool_of(self._device).unpin_if_idle()
         _log.info("shrank the %s tier by %d slots", tier, count)
         return count
 
@@ -202,14 +203,14 @@ class SlotCache(Lessor):
         with self._lock.even_if_broken:
             host_hits = self._loader.host_hits
             self._pins.clear()
-            self._reap()
+            self._collect_released()
             for tier in self._all_tiers():  # A failed load's traceback may be keeping them alive.
                 if not self._lock.broken:
                     tier.shrink(tier.size)
             self._start_empty(self.slot_bytes)
             self._loader.host_hits = host_hits
         self._timeline.sweep()
-        self._device._pool.unpin_if_idle()
+        memory_pool_of(self._device).unpin_if_idle()
 
     def __enter__(self) -> Self:
         return self
@@ -219,7 +220,7 @@ class SlotCache(Lessor):
 
     def __contains__(self, key: Hashable) -> bool:
         """Whether the key has a slot on the device, which may be loading still."""
-        return key in self._cached.ledger
+        return key in self._cached.manager
 
     def __repr__(self) -> str:
         return f"SlotCache({self.num_slots}, {self.slot_bytes}, device={self.device})"
@@ -260,7 +261,7 @@ class SlotCache(Lessor):
         if self._closed:
             raise ValueError("the SlotCache is closed")
 
-    def _tiers(self, name: TierName) -> tuple[Tier, Tier]:
+    def _tiers(self, name: TierName) -> tuple[SlotTier, SlotTier]:
         self._require_open()
         if name == "device":
             return self._cached, self._temporary
@@ -268,30 +269,30 @@ class SlotCache(Lessor):
             return self._loader.host, self._loader.staging
         raise ValueError(f'tier must be "device" or "host", not {name!r}')
 
-    def _all_tiers(self) -> tuple[Tier, ...]:
+    def _all_tiers(self) -> tuple[SlotTier, ...]:
         return self._cached, self._temporary, self._loader.host, self._loader.staging
 
-    def _reap(self) -> None:
+    def _collect_released(self) -> None:
         self._timeline.sweep()
         end_postponed()
         for tier in self._all_tiers():
-            tier.ledger.reap()
+            tier.manager.collect_released()
 
-    def _find_places(self, keys: list[Hashable], tenure: Tenure) -> list[int]:
+    def _find_places(self, keys: list[Hashable], scope: RefScope) -> list[int]:
         """The rest of a `lease` that has keys to load or to wait for."""
-        plan = Plan()
+        placement = Placement()
         try:
             with self._lock:
-                self._plan(plan, keys, self._max_bypasses)
-                places = [plan.places[key] for key in keys]
+                self._place(placement, keys, self._max_bypasses)
+                places = [placement.places[key] for key in keys]
                 num_bypasses = sum(place < 0 for place in places)
-                self._hits += len(keys) - plan.num_misses - num_bypasses
-                self._misses += plan.num_misses
+                self._hits += len(keys) - placement.num_misses - num_bypasses
+                self._misses += placement.num_misses
                 self._bypasses += num_bypasses
             start = time.perf_counter()
             with span("slots.wait"):
-                for event in self._finish(plan):
-                    tenure.stream.wait(event)
+                for event in self._finish(placement):
+                    scope.stream.wait(event)
             with self._lock:
                 self._wait_seconds += time.perf_counter() - start
             if num_bypasses:
@@ -299,46 +300,46 @@ class SlotCache(Lessor):
                     f"all {self.num_slots:,} slots of a SlotCache are busy, so it is serving keys "
                     "from temporary buffers without caching them; give it more slots"
                 )
-            tenure.claims.extend(plan.claims)
+            scope.ref_lists.extend(placement.ref_lists)
             return places
         except BaseException:
-            self._give_up(plan)
+            self._abandon(placement)
             raise
 
-    def _plan(self, plan: Plan, keys: list[Hashable], max_bypasses: int | None) -> None:
+    def _place(self, placement: Placement, keys: list[Hashable], max_bypasses: int | None) -> None:
         """Take a place for every key, or raise and change nothing. Needs the lock."""
         self._require_open()
-        self._reap()
-        ledger, unique = self._cached.ledger, list(dict.fromkeys(keys))
-        found, borrowed = ledger.claim(), self._temporary.ledger.claim()
+        self._collect_released()
+        manager, unique = self._cached.manager, list(dict.fromkeys(keys))
+        found, borrowed = manager.new_refs(), self._temporary.manager.new_refs()
         missing = [key for key in unique if not found.match([key])]
-        num_misses = min(len(missing), ledger.num_available())
+        num_misses = min(len(missing), manager.num_available())
         try:
             self._borrow(borrowed, len(missing) - num_misses, max_bypasses, len(unique))
             self._lock.begin_change()
             loads = [self._admit(key) for key in missing[:num_misses]]
         finally:
-            found.release()  # Its references last until the next `reap`.
+            found.release()  # Its references last until the next `collect_released`.
         places = {}
-        for key, slot in zip(missing[num_misses:], borrowed.slots(), strict=True):
-            target = Held(self._temporary, self._temporary.ledger.claim([slot]))
-            loads.append(Load(self._loader, key, target))
+        for key, slot in zip(missing[num_misses:], borrowed.ids(), strict=True):
+            target = HeldSlot(self._temporary, self._temporary.manager.new_refs([slot]))
+            loads.append(SlotLoad(self._loader, key, target))
             places[key] = ~slot
         for key in missing:
             self._wanted.pop(key, None)
-        claim, cached = ledger.claim(), [key for key in unique if key not in places]
-        claim.match(cached)
-        claim.count_hits()
-        places.update(zip(cached, claim.slots(), strict=True))
-        loads += found.arrivals
-        plan.places, plan.claims, plan.loads = places, [claim, borrowed], loads
-        plan.num_misses = num_misses
+        refs, cached = manager.new_refs(), [key for key in unique if key not in places]
+        refs.match(cached)
+        refs.count_hits()
+        places.update(zip(cached, refs.ids(), strict=True))
+        loads += found.wait_list
+        placement.places, placement.ref_lists, placement.loads = places, [refs, borrowed], loads
+        placement.num_misses = num_misses
         self._lock.end_change()
 
-    def _borrow(self, claim: Claim, count: int, limit: int | None, num_keys: int) -> None:
-        """Add temporary buffers to a claim, for `count` of a call's `num_keys` keys."""
+    def _borrow(self, refs: BlockRefs, count: int, limit: int | None, num_keys: int) -> None:
+        """Add temporary buffers to `refs`, for `count` of a call's `num_keys` keys."""
         temporary = self._temporary
-        in_use = temporary.size - temporary.ledger.num_available()
+        in_use = temporary.size - temporary.manager.num_available()
         if count and limit is None:
             message = f"{count:,} of the keys to pin would find every slot busy"
             can_retry = num_keys <= self._cached.size
@@ -351,39 +352,39 @@ class SlotCache(Lessor):
                 free=max(limit - in_use, 0),
                 can_retry=num_keys <= self._cached.size + limit,
             )
-        if count > temporary.ledger.num_available():
-            temporary.grow(count - temporary.ledger.num_available())
-        claim.take(count)
+        if count > temporary.manager.num_available():
+            temporary.grow(count - temporary.manager.num_available())
+        refs.take(count)
 
-    def _admit(self, key: Hashable) -> Load:
-        claim = self._cached.ledger.claim()
-        claim.take(1)
-        claim.arrival = load = Load(self._loader, key, Held(self._cached, claim))
-        claim.name([key])
+    def _admit(self, key: Hashable) -> SlotLoad:
+        refs = self._cached.manager.new_refs()
+        refs.take(1)
+        refs.ready = load = SlotLoad(self._loader, key, HeldSlot(self._cached, refs))
+        refs.set_keys([key])
         return load
 
     def _start(self, work: Callable[[], None]) -> None:
         self._threads.offer(Task(work))  # If it is refused, leases load for themselves.
 
-    def _finish(self, plan: Plan) -> list[Event]:
-        """Run a plan's loads, and return the events of their copies."""
-        slow = [load for load in plan.loads if not (load.is_quick or load.copied.done())]
+    def _finish(self, placement: Placement) -> list[Event]:
+        """Run a placement's loads, and return the events of their copies."""
+        slow = [load for load in placement.loads if not (load.is_quick or load.copied.done())]
         for load in slow[1:]:
             self._start(load.run)
-        for load in sorted(plan.loads, key=lambda load: not load.is_quick):
+        for load in sorted(placement.loads, key=lambda load: not load.is_quick):
             load.run()
-        for load in plan.loads:
+        for load in placement.loads:
             load.copied.wait()  # So that none is still running when one raises.
-        return [load.copied.result() for load in plan.loads]
+        return [load.copied.result() for load in placement.loads]
 
-    def _give_up(self, plan: Plan) -> None:
-        for claim in plan.claims:
-            claim.release()
-        for load in plan.loads:
+    def _abandon(self, placement: Placement) -> None:
+        for refs in placement.ref_lists:
+            refs.release()
+        for load in placement.loads:
             if not load.copied.done():  # After an interrupt. It holds a slot until it has run.
                 self._start(load.run)
         with self._lock.even_if_broken:
-            self._pinning.discard(plan)
+            self._pinning.discard(placement)
 
     def _prefetch_wanted(self) -> None:
         try:
@@ -394,10 +395,10 @@ class SlotCache(Lessor):
                 self._num_prefetchers -= 1
             raise
 
-    def _next_prefetch(self) -> Load | None:
+    def _next_prefetch(self) -> SlotLoad | None:
         with self._lock:
-            self._reap()
-            if self._wanted and self._cached.ledger.num_available():
+            self._collect_released()
+            if self._wanted and self._cached.manager.num_available():
                 self._prefetches += 1
                 return self._admit(self._wanted.popitem(last=False)[0])
             self._wanted.clear()

@@ -14,7 +14,7 @@ INDEX_SUFFIX = ".index.json"
 _log = logging.getLogger("kvcuda.slots")
 
 
-class Part(NamedTuple):
+class CheckpointPart(NamedTuple):
     """A safetensors file, and the tensors that an index takes from it. With no index, all count."""
 
     path: Path
@@ -22,18 +22,22 @@ class Part(NamedTuple):
     names: frozenset[str] | None = None
 
 
-def parts_at(path: Path) -> list[Part]:
+def parts_at(path: Path) -> list[CheckpointPart]:
     """Those of a safetensors file, an index or a folder."""
     path = path.absolute()
     if not path.is_dir():
-        if parts := _indexed_parts(path) if path.suffix.lower() == ".json" else [Part(path)]:
+        if (
+            parts := _indexed_parts(path)
+            if path.suffix.lower() == ".json"
+            else [CheckpointPart(path)]
+        ):
             return parts
         raise ValueError(f"{path} is an empty index")
     indexes = _find(path, f"*.safetensors{INDEX_SUFFIX}")
     if parts := [part for index in indexes for part in _indexed_parts(index)]:
         return parts
     if files := _find(path, "*.safetensors"):
-        return [Part(file) for file in files]
+        return [CheckpointPart(file) for file in files]
     raise FileNotFoundError(f"there is no *.safetensors file in {path}")
 
 
@@ -42,7 +46,7 @@ def _find(folder: Path, pattern: str) -> list[Path]:
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
 
 
-def _indexed_parts(index: Path) -> list[Part]:
+def _indexed_parts(index: Path) -> list[CheckpointPart]:
     shards: dict[Path, set[str]] = {}
     for file, names in _read_index(index).items():
         # By the name alone, since the shards in a hub's cache are links to another folder.
@@ -54,10 +58,10 @@ def _indexed_parts(index: Path) -> list[Part]:
     if shards and len(missing) == len(shards) and whole != index and whole.is_file():
         # A save as one file deletes the old shards, and may leave their index.
         _log.warning("none of the shards of %s exists, so %s is read instead", index, whole.name)
-        return [Part(whole)]
+        return [CheckpointPart(whole)]
     if missing:
         raise FileNotFoundError(f"{index} names the shard {missing[0]}, which is missing")
-    return [Part(shard, index, frozenset(shards[shard])) for shard in sorted(shards)]
+    return [CheckpointPart(shard, index, frozenset(shards[shard])) for shard in sorted(shards)]
 
 
 def _read_index(path: Path) -> dict[str, list[str]]:

@@ -4,13 +4,13 @@ from typing import Self, final
 from ..core._lock import Lock
 from ..core._ndarray import ndarray
 from ..core._stream import StreamLike, Timeline
-from ._tier import Tier
+from ._tier import SlotTier
 
 def list_keys(keys: Iterable[Hashable]) -> list[Hashable]: ...
 
-class Lessor:
-    _cached: Tier
-    _temporary: Tier
+class SlotCacheOps:
+    _cached: SlotTier
+    _temporary: SlotTier
     _hits: int
     def __init__(self, timeline: Timeline) -> None: ...
     @property

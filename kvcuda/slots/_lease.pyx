@@ -12,9 +12,9 @@ from ..core._lock cimport Lock
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Timeline
 from ..core._view cimport DEVICE, PINNED, View
-from ..blocks._ledger cimport Claim
-from ._storage cimport Storage
-from ..blocks._tenure cimport Tenure
+from ..blocks._manager cimport BlockRefs
+from ._storage cimport SlotStorage
+from ..blocks._ref_scope cimport RefScope
 
 cdef DType ADDRESS = as_dtype("uint64")
 
@@ -29,12 +29,12 @@ def list_keys(keys):
     return list(keys)
 
 
-cdef class Lessor:
+cdef class SlotCacheOps:
     """The base of SlotCache. It serves hits, and leaves the rest to `_find_places`."""
 
     cdef readonly Timeline _timeline
     cdef readonly Lock _lock  # Never held while a load runs or an event is awaited.
-    cdef public Storage _cached, _temporary
+    cdef public SlotStorage _cached, _temporary
     cdef public int64_t _hits
 
     def __init__(self, Timeline timeline not None):
@@ -47,43 +47,43 @@ cdef class Lessor:
         """
         cdef list listed = keys if type(keys) is list else list_keys(keys)
         cdef Lease lease = Lease.__new__(Lease)
-        lease.tenure = Tenure.__new__(Tenure, self._timeline, stream, "a lease")
+        lease.scope = RefScope.__new__(RefScope, self._timeline, stream, "a lease")
         self._lock.enter()
         try:
             lease.cached, lease.temporary = self._cached, self._temporary
-            lease.tenure.operands.append(lease.cached)
-            claim = self.claim_all(listed)
+            lease.scope.operands.append(lease.cached)
+            refs = self.hold_all(listed)
         finally:
             self._lock.release()
-        if claim is None:
-            lease.tenure.operands.append(lease.temporary)
-            lease.places = self._find_places(listed, lease.tenure)
+        if refs is None:
+            lease.scope.operands.append(lease.temporary)
+            lease.places = self._find_places(listed, lease.scope)
         else:
-            lease.tenure.claims.append(claim)
-            lease.places = claim.held
+            lease.scope.ref_lists.append(refs)
+            lease.places = refs.held
         return lease
 
-    cdef Claim claim_all(self, list keys):
-        """A claim on the keys' slots, or None unless all are filled."""
-        ledger = self._cached.ledger
-        ledger.reap(False)
-        claim = ledger.new_claim()
-        claim.held.reserve(len(keys))
-        if not keys or claim.match(keys) < len(keys) or claim.arrivals:
+    cdef BlockRefs hold_all(self, list keys):
+        """References to the keys' slots, or None unless all are filled."""
+        manager = self._cached.manager
+        manager.collect_released(False)
+        refs = manager.empty_refs()
+        refs.held.reserve(len(keys))
+        if not keys or refs.match(keys) < len(keys) or refs.wait_list:
             return None
-        claim.count_hits()
+        refs.count_hits()
         self._hits += len(keys)
-        return claim
+        return refs
 
 
 @cython.final
 cdef class Lease:
     """Slots that keep their bytes for all work queued on its stream before it is released."""
 
-    cdef Tenure tenure
+    cdef RefScope scope
     cdef vector[int32_t] places  # A slot of `cached`, or the complement of one of `temporary`.
     cdef list views
-    cdef Storage cached, temporary
+    cdef SlotStorage cached, temporary
     cdef ndarray table
     cdef object __weakref__
 
@@ -91,7 +91,7 @@ cdef class Lease:
         raise TypeError("leases come from SlotCache.lease()")
 
     def __repr__(self):
-        return f"Lease(slots={self.slots}, released={self.tenure.ended})"
+        return f"Lease(slots={self.slots}, released={self.scope.ended})"
 
     def __enter__(self):
         self.require_held()
@@ -102,11 +102,11 @@ cdef class Lease:
 
     cpdef release(self):
         """End the lease once its stream gets here. It never waits, and may be called again."""
-        self.tenure.end()
+        self.scope.end()
         self.cached = self.temporary = self.views = self.table = None
 
     cdef int require_held(self) except -1:
-        if self.tenure.ended:
+        if self.scope.ended:
             raise ValueError("the lease has been released")
         return 0
 
@@ -122,8 +122,8 @@ cdef class Lease:
         self.require_held()
         if self.views is None:
             self.views = [
-                self.cached.lend(place, self.tenure) if place >= 0
-                else self.temporary.lend(~place, self.tenure)
+                self.cached.lend(place, self.scope) if place >= 0
+                else self.temporary.lend(~place, self.scope)
                 for place in self.places
             ]
         return self.views
@@ -140,8 +140,8 @@ cdef class Lease:
         cdef ndarray table = ndarray.__new__(ndarray)
         cdef View staged = View.__new__(View)
         cdef int32_t place
-        stream, pool = self.tenure.stream, self.cached.pool
-        stream._refuse_capture("the first use of a lease's addresses")
+        stream, pool = self.scope.stream, self.cached.pool
+        stream.refuse_capture("the first use of a lease's addresses")
         staged.allocate_flat(pool, self.places.size(), ADDRESS, PINNED)
         table.allocate_flat(pool, self.places.size(), ADDRESS, DEVICE)
         for i in range(self.places.size()):
@@ -154,7 +154,7 @@ cdef class Lease:
             copy(table, staged, stream)
         # The lease covers other libraries' use of the table, so its memory need not count as
         # exported, and can serve the next lease.
-        self.tenure.operands.append(table.owner)
+        self.scope.operands.append(table.owner)
         handed = alias(table)
-        handed.owner = table.owner, self.tenure
+        handed.owner = table.owner, self.scope
         return handed

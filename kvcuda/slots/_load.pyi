@@ -2,10 +2,10 @@ from collections.abc import Hashable
 
 from ..core._stream import Event
 from ..core._threads import Promise
-from ._loader import Held, Loader
+from ._loader import HeldSlot, Loader
 
-class Load:
-    def __init__(self, loader: Loader, key: Hashable, target: Held) -> None: ...
+class SlotLoad:
+    def __init__(self, loader: Loader, key: Hashable, target: HeldSlot) -> None: ...
     @property
     def copied(self) -> Promise[Event]: ...
     @property

@@ -8,7 +8,7 @@ from ..core._threads import Promise
 _log = logging.getLogger("kvcuda.slots")
 
 
-cdef class Load:
+cdef class SlotLoad:
     """Whoever gets to it first runs it. Make it with the lock held.
 
     `copied` gives the event of its copy, or its error.
@@ -33,8 +33,8 @@ cdef class Load:
                 staged = source.tier.array(source.slot)
                 target.tier.array(slot).copy_from(staged, stream=loader.stream)
                 event = loader.stream.record()
-                source.claim.release(event)
-                target.claim.release(event)
+                source.refs.release(event)
+                target.refs.release(event)
                 self.copied.set_result(event)
                 if prefetching:
                     event.synchronize()
@@ -42,9 +42,9 @@ cdef class Load:
             if self.copied.done():
                 raise
             with loader.lock.even_if_broken:
-                target.tier.ledger.forget(key, slot)
+                target.tier.manager.forget(key, slot)
             for held in filter(None, (source, target)):
-                held.claim.release()
+                held.refs.release()
             self.copied.set_exception(error)
             if not isinstance(error, Exception):
                 raise

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks._ledger import Claim
+from ..blocks._manager import BlockRefs
 from ..core._device import Device
 from ..core._lock import Lock
 from ..core._stream import Stream
 from ..metrics._trace import span
-from ._tier import Tier
+from ._tier import SlotTier
 
 LoadFunction = Callable[[Any, NDArray[np.uint8]], object]
 
 
-class Held(NamedTuple):
-    """One slot, and the claim on it."""
+class HeldSlot(NamedTuple):
+    """One slot, and the reference to it."""
 
-    tier: Tier
-    claim: Claim
+    tier: SlotTier
+    refs: BlockRefs
 
     @property
     def slot(self) -> int:
-        return self.claim.slots()[0]
+        return self.refs.ids()[0]
 
 
 @cache
@@ -54,51 +54,53 @@ class Loader:
     ) -> None:
         self.lock = lock
         self.stream, self.turn = _uplink(device)
-        self.host, self.staging = (Tier(device, slot_bytes, lock, on_host=True) for _ in range(2))
+        self.host, self.staging = (
+            SlotTier(device, slot_bytes, lock, on_host=True) for _ in range(2)
+        )
         self.host_hits = 0
         self._load, self._num_staging = load, num_staging
         self._num_clears = 0
 
-    def find(self, key: Hashable) -> Held | None:
+    def find(self, key: Hashable) -> HeldSlot | None:
         """The key's slot in the host tier. Needs the lock."""
-        if key not in self.host.ledger:
+        if key not in self.host.manager:
             return None
-        claim = self.host.ledger.claim()
-        claim.match([key])
-        claim.count_hits()
+        refs = self.host.manager.new_refs()
+        refs.match([key])
+        refs.count_hits()
         self.host_hits += 1
-        return Held(self.host, claim)
+        return HeldSlot(self.host, refs)
 
     def clear(self) -> None:
         """Forget the host tier's keys, and those being read into it. Needs the lock."""
         self._num_clears += 1
-        self.host.ledger.clear()
+        self.host.manager.clear()
 
-    def read(self, key: Hashable) -> Held:
+    def read(self, key: Hashable) -> HeldSlot:
         """Call the user's `load` on a pinned slot."""
         held, num_clears = self._take(), self._num_clears
         try:
             with span("slots.load"):
                 self._load(key, held.tier.numpy(held.slot))
         except BaseException:
-            held.claim.release()  # Or the traceback would keep it.
+            held.refs.release()  # Or the traceback would keep it.
             raise
         with self.lock:
             if held.tier is self.host and num_clears == self._num_clears:
-                held.claim.arrival = True  # There is nothing left to wait for.
-                held.claim.name([key])
+                held.refs.ready = True  # There is nothing left to wait for.
+                held.refs.set_keys([key])
         return held
 
-    def _take(self) -> Held:
+    def _take(self) -> HeldSlot:
         while True:
             with self.lock:
                 for tier in self.host, self.staging:
-                    tier.ledger.reap()
-                    if tier.ledger.num_available():
-                        claim = tier.ledger.claim()
-                        claim.take(1)
-                        return Held(tier, claim)
-                copy = self.staging.ledger.oldest_event()
+                    tier.manager.collect_released()
+                    if tier.manager.num_available():
+                        refs = tier.manager.new_refs()
+                        refs.take(1)
+                        return HeldSlot(tier, refs)
+                copy = self.staging.manager.oldest_event()
                 if copy is None or self.staging.size < self._num_staging:
                     self.staging.grow(1)
                     continue

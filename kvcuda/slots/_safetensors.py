@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core._ndarray import ndarray
-from ._checkpoint import Part, parts_at
+from ._checkpoint import CheckpointPart, parts_at
 
 ALIGNMENT = 256
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -137,7 +137,7 @@ class SafetensorsSource:
         return layout
 
 
-def read_part(part: Part) -> list[Tensor]:
+def read_part(part: CheckpointPart) -> list[Tensor]:
     tensors = read_header(part.path)
     if part.names is None:
         return tensors

@@ -1,14 +1,14 @@
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
-from ..core._memory cimport Pool
+from ..core._memory cimport MemoryPool
 from ..core._ndarray cimport ndarray
-from ..blocks._ledger cimport Ledger
+from ..blocks._manager cimport BlockManager
 
 
-cdef class Storage:
-    cdef Pool pool
-    cdef readonly Ledger ledger
+cdef class SlotStorage:
+    cdef MemoryPool pool
+    cdef readonly BlockManager manager
     cdef readonly int64_t slot_bytes
     cdef readonly bint on_host
     cdef vector[char*] addresses  # By slot.

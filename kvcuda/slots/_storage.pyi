@@ -1,14 +1,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks._ledger import Ledger
-from ..core._memory import Pages, Pinning, Pool
+from ..blocks._manager import BlockManager
+from ..core._memory import MemoryPool, Pages, Pinning
 from ..core._ndarray import ndarray
 
-class Storage:
-    def __init__(self, pool: Pool, slot_bytes: int, on_host: bool) -> None: ...
+class SlotStorage:
+    def __init__(self, pool: MemoryPool, slot_bytes: int, on_host: bool) -> None: ...
     @property
-    def ledger(self) -> Ledger: ...
+    def manager(self) -> BlockManager: ...
     @property
     def slot_bytes(self) -> int: ...
     @property

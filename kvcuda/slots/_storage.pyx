@@ -9,12 +9,12 @@ from ..core._view cimport DEVICE, PINNED
 cdef DType BYTE = as_dtype("uint8")
 
 
-cdef class Storage:
-    """The base of Tier."""
+cdef class SlotStorage:
+    """The base of SlotTier."""
 
-    def __init__(self, Pool pool not None, int64_t slot_bytes, bint on_host):
+    def __init__(self, MemoryPool pool not None, int64_t slot_bytes, bint on_host):
         self.pool, self.slot_bytes, self.on_host, self.owners = pool, slot_bytes, on_host, []
-        self.ledger = Ledger()
+        self.manager = BlockManager()
 
     def assign(self, slots, int64_t stride_bytes, memory):
         """Lay a range of slots out in Pages or a Pinning, or with None let their memory go."""
@@ -32,7 +32,7 @@ cdef class Storage:
         cdef ndarray array = ndarray.__new__(ndarray)
         array.pool, array.element, array.owner = self.pool, BYTE, (self.owners[slot], keeper)
         array.place = PINNED if self.on_host else DEVICE
-        array.data, array.rank = self.addresses[slot], 1
+        array.data, array.num_dims = self.addresses[slot], 1
         array.extent[0], array.stride[0] = self.slot_bytes, 1
         array.low, array.high = <uintptr_t>array.data, <uintptr_t>array.data + self.slot_bytes
         return array

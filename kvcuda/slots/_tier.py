@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..blocks._ledger import MAX_SLOTS
-from ..core._device import Device
+from ..blocks._manager import MAX_BLOCKS as MAX_SLOTS
+from ..core._device import Device, memory_pool_of
 from ..core._lock import Lock
 from ..core._memory import PAGE_BYTES, Pages, Pinning
 from ..core._pinned import pin_fresh, require_host_room
-from ._storage import Storage
+from ._storage import SlotStorage
 
 ALIGNMENT = 256
 # Smaller slabs let `shrink` return more exactly what it was asked for, but take longer to make.
@@ -20,7 +20,7 @@ WASTE = 1 / 32  # The share of a slab that may be left over after its last slot.
 
 
 @dataclass(eq=False)
-class Slab:
+class SlotSlab:
     """It has memory while any of its slots is in use."""
 
     slots: range
@@ -28,15 +28,15 @@ class Slab:
     in_use: set[int]
 
 
-class Tier(Storage):
+class SlotTier(SlotStorage):
     """The cache's lock guards it."""
 
     def __init__(self, device: Device, slot_bytes: int, lock: Lock, on_host: bool) -> None:
-        super().__init__(device._pool, slot_bytes, on_host)
+        super().__init__(memory_pool_of(device), slot_bytes, on_host)
         self.size = 0
         self._device, self._lock = device, lock
         self._stride_bytes = slot_bytes + -slot_bytes % ALIGNMENT
-        self._slabs: list[Slab] = []
+        self._slabs: list[SlotSlab] = []
 
     @property
     def nbytes(self) -> int:
@@ -60,15 +60,15 @@ class Tier(Storage):
             spare = [slot for slot in slab.slots if slot not in slab.in_use][: count - len(added)]
             slab.in_use.update(spare)
             added += spare
-        self.ledger.add(added)
+        self.manager.add(added)
         self.size += count
         self._lock.end_change()
 
     def shrink(self, count: int) -> int:
         """Remove up to `count` idle slots, a slab at a time, and return how many."""
-        heat = {slot: rank for rank, slot in enumerate(self.ledger.retirable())}
+        heat = {slot: order for order, slot in enumerate(self.manager.retirable())}
 
-        def turn(slab: Slab) -> tuple[bool, bool, float]:
+        def turn(slab: SlotSlab) -> tuple[bool, bool, float]:
             """Only an empty slab gives memory back, so one that is part empty precedes the cold."""
             hottest = max(heat.get(slot, math.inf) for slot in slab.in_use)
             return hottest == math.inf, len(slab.in_use) == len(slab.slots), hottest
@@ -80,26 +80,28 @@ class Tier(Storage):
             idle = sorted(heat.keys() & slab.in_use, key=heat.__getitem__)[: count - len(doomed)]
             slab.in_use.difference_update(idle)
             doomed += idle
-        self.ledger.retire(doomed)
+        self.manager.retire(doomed)
         self.size -= len(doomed)
         for slab in slabs:
             if not slab.in_use:
                 self.assign(slab.slots, 0, None)
         return len(doomed)
 
-    def _get_memory(self, count: int) -> list[tuple[Slab, Pinning | Pages]]:
+    def _get_memory(self, count: int) -> list[tuple[SlotSlab, Pinning | Pages]]:
         """Emptied slabs, and then new ones, with memory for `count` slots. It changes nothing."""
         if self.on_host:
             require_host_room(count * self._stride_bytes, f"{count:,} slots")
         else:
-            self._device._pool.require_room(count * self._stride_bytes)
+            memory_pool_of(self._device).require_room(count * self._stride_bytes)
         emptied = (slab for slab in self._slabs if not slab.in_use)
         usual_bytes, slabs = self._slab_bytes(count), []
         end = self._slabs[-1].slots.stop if self._slabs else 0
         while count > 0:
             if (slab := next(emptied, None)) is None:
                 nbytes = min(usual_bytes, _whole_pages(count * self._stride_bytes))
-                slab = Slab(range(end, end := end + nbytes // self._stride_bytes), nbytes, set())
+                slab = SlotSlab(
+                    range(end, end := end + nbytes // self._stride_bytes), nbytes, set()
+                )
             slabs.append(slab)
             count -= len(slab.slots)
         return list(zip(slabs, self._allocate([slab.nbytes for slab in slabs]), strict=True))
@@ -114,7 +116,7 @@ class Tier(Storage):
     def _allocate(self, sizes: list[int]) -> Sequence[Pinning | Pages]:
         if self.on_host:
             return pin_fresh(self._device, sizes)
-        return [Pages(self._device._pool, nbytes) for nbytes in sizes]
+        return [Pages(memory_pool_of(self._device), nbytes) for nbytes in sizes]
 
 
 def _whole_pages(nbytes: int) -> int:

@@ -15,10 +15,10 @@ from typing import NamedTuple
 from ..core._integers import read_int
 from ..core._warn import WarnOnce
 from ._disk_files import BlockFiles
-from ._disk_index import CorruptIndex, Entry, Index, State, Tables, UnknownFormat
-from ._store import Listener, Pieces, Span, Write, checksum, size_of
+from ._disk_index import CorruptIndex, DiskEntry, DiskIndex, IndexState, IndexTables, UnknownFormat
+from ._store import ChainSpan, Segments, StoreListener, StoreWrite, checksum, size_of
 
-__all__ = ["Disk", "Entry"]
+__all__ = ["Disk", "DiskEntry"]
 
 INDEX_NAME = "kvcuda.sqlite"
 BLOCKS_NAME = "kvcuda-blocks"
@@ -30,11 +30,11 @@ MAX_STUCK = 64
 
 
 class _Block(NamedTuple):
-    """One block of a `Write`."""
+    """One block of a `StoreWrite`."""
 
     key: bytes
     parent: bytes | None
-    pieces: Pieces
+    segments: Segments
     size: int
     encoding: int
 
@@ -59,8 +59,8 @@ class Disk:
             raise ValueError("disk is empty; give a folder, or None for no disk tier")
         self._folder = Path(folder).expanduser().absolute()
         self._files = BlockFiles(self._folder / BLOCKS_NAME)
-        self.listener: Listener | None = None
-        self._index = Index(self._folder / INDEX_NAME, self._remove_strays, self._note_dropped)
+        self.listener: StoreListener | None = None
+        self._index = DiskIndex(self._folder / INDEX_NAME, self._remove_strays, self._note_dropped)
         self._warn_damage, self._warn_failure, self._warn_stuck = WarnOnce(), WarnOnce(), WarnOnce()
         self.num_evictions = 0  # By this process.
         self.last_nbytes = 0  # `nbytes` after this process's last change, which takes no query.
@@ -93,11 +93,11 @@ class Disk:
                 tables.touch(last, now=tables.tick(tables.state(), 1)[0])
         return depths
 
-    def reach(self, spans: Sequence[Span]) -> list[int]:
+    def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
         """A chain here has no gaps, so its start makes no difference."""
         return self.depths([(keys, end) for keys, _, end in spans])
 
-    def resume_at(self, spans: Sequence[Span], used: bool) -> list[int]:
+    def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
         return self.depths([(keys, end) for keys, _, end in spans], used=used)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
@@ -107,13 +107,13 @@ class Disk:
             stored = tables.numbers(keys)
         return [key in stored for key in keys]
 
-    def find(self, keys: Sequence[bytes]) -> list[Entry]:
+    def find(self, keys: Sequence[bytes]) -> list[DiskEntry]:
         """The entries of `keys`, which may start mid-chain, up to the first that is absent."""
         with self._missing_on_failure(), self._index.reading() as tables:
             return tables.find(keys)
         return []
 
-    def read(self, entry: Entry, room: Callable[[int, int], Pieces]) -> bool:
+    def read(self, entry: DiskEntry, room: Callable[[int, int], Segments]) -> bool:
         """Fills `room(encoding, size)`, and returns whether that holds the block.
 
         It drops a block that is damaged, as one is for which `room` raises ValueError.
@@ -141,7 +141,7 @@ class Disk:
             self._tidy()
         return False
 
-    def write(self, writes: Sequence[Write]) -> list[int]:
+    def write(self, writes: Sequence[StoreWrite]) -> list[int]:
         """Returns for each write how many of its leading blocks are now stored.
 
         The whole call takes two transactions. Writes may repeat keys, and one's parent may come
@@ -215,19 +215,21 @@ class Disk:
         self.last_nbytes = state.nbytes + added_bytes
         return stored, reserved, list(evicted)
 
-    def _mend(self, tables: Tables) -> None:
+    def _mend(self, tables: IndexTables) -> None:
         """Damage to the index could leave no room for good. With all evicted, it has few rows."""
         tables.check()
         if tables.recount():
             self._warn_damage(f"kvcuda has mended wrong counts in the index of {self._folder}")
 
-    def _write_files(self, reserved: dict[int, _Block]) -> dict[bytes, Entry]:
+    def _write_files(self, reserved: dict[int, _Block]) -> dict[bytes, DiskEntry]:
         """Up to the first error. Returns the entries of the whole files."""
         written = {}
         with self._noting_failure(OSError):
-            for number, (key, _, pieces, size, encoding) in reserved.items():
-                self._files.write(number, pieces)
-                written[key] = Entry(key, number, size, encoding, checksum(key, encoding, pieces))
+            for number, (key, _, segments, size, encoding) in reserved.items():
+                self._files.write(number, segments)
+                written[key] = DiskEntry(
+                    key, number, size, encoding, checksum(key, encoding, segments)
+                )
         self._remove(list(reserved)[len(written) :])  # At once: the index may need the space.
         return written
 
@@ -241,7 +243,7 @@ class Disk:
         self,
         keys: list[bytes],
         reserved: dict[int, _Block],
-        written: dict[bytes, Entry],
+        written: dict[bytes, DiskEntry],
         removed: list[int],
     ) -> Container[bytes]:
         """Ends the reservation, and returns those of `keys` that are now stored."""
@@ -270,7 +272,7 @@ class Disk:
                 return
             self.num_evictions += len(evicted)
 
-    def _sweep(self, tables: Tables) -> State:
+    def _sweep(self, tables: IndexTables) -> IndexState:
         """Removes the files of dropped blocks and killed writers. Returns the state after that."""
         state = tables.state()
         if not state.has_loose:
@@ -336,11 +338,11 @@ def _is_passing(error: Exception) -> bool:
     )
 
 
-def _blocks_of(write: Write) -> list[_Block]:
+def _blocks_of(write: StoreWrite) -> list[_Block]:
     keys, first, blocks, encoding = write
     return [
-        _Block(keys[i], keys[i - 1] if i else None, pieces, size_of(pieces), encoding)
-        for i, pieces in enumerate(blocks, first)
+        _Block(keys[i], keys[i - 1] if i else None, segments, size_of(segments), encoding)
+        for i, segments in enumerate(blocks, first)
     ]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._store import Pieces, size_of
+from ._store import Segments, size_of
 
 NAME = re.compile(r"([0-9a-f]{16})\.kv")
 DIRECT_ALIGNMENT = 4096
@@ -31,10 +31,10 @@ class BlockFiles:
         self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
 
-    def read(self, number: int, out: Pieces) -> None:
+    def read(self, number: int, out: Segments) -> None:
         self._move(_read, number, out, os.O_RDONLY)
 
-    def write(self, number: int, block: Pieces) -> None:
+    def write(self, number: int, block: Segments) -> None:
         self._move(_write, number, block, os.O_WRONLY | os.O_CREAT)
 
     def remove(self, numbers: Iterable[int]) -> dict[int, OSError]:
@@ -80,18 +80,22 @@ class BlockFiles:
         return f"{self._folder}/{number:016x}.kv"
 
     def _move(
-        self, move: Callable[[int, Pieces, bool], None], number: int, pieces: Pieces, flags: int
+        self,
+        move: Callable[[int, Segments, bool], None],
+        number: int,
+        segments: Segments,
+        flags: int,
     ) -> None:
         def attempt(direct: bool) -> None:
             # Without O_NONBLOCK, a pipe in a file's place would block its reader for good.
             fd = os.open(self._path(number), flags | os.O_NONBLOCK | os.O_DIRECT * direct, 0o600)
             try:
-                move(fd, pieces, direct)
+                move(fd, segments, direct)
             finally:
                 os.close(fd)
 
-        size = size_of(pieces)
-        if not self._direct or len(_aligned_head(pieces)) < size < LEAST_BOUNCED_BYTES:
+        size = size_of(segments)
+        if not self._direct or len(_aligned_head(segments)) < size < LEAST_BOUNCED_BYTES:
             return attempt(False)
         try:
             attempt(True)
@@ -102,7 +106,7 @@ class BlockFiles:
             self._direct = False  # Only now, since the cause may have been this file alone.
 
 
-def _read(fd: int, out: Pieces, direct: bool) -> None:
+def _read(fd: int, out: Segments, direct: bool) -> None:
     size = size_of(out)
     if (found := os.fstat(fd).st_size) != size:
         raise OSError(errno.EBADMSG, f"the file has {found:,} bytes, not {size:,}")
@@ -111,11 +115,11 @@ def _read(fd: int, out: Pieces, direct: bool) -> None:
     head = _aligned_head(out)
     bounce = _aligned_buffer(size - len(head))
     _transfer(os.preadv, fd, [head, bounce], 0, size)
-    for piece in _after(out, len(head)):
-        piece[:], bounce = bounce[: len(piece)], bounce[len(piece) :]
+    for segment in _after(out, len(head)):
+        segment[:], bounce = bounce[: len(segment)], bounce[len(segment) :]
 
 
-def _write(fd: int, block: Pieces, direct: bool) -> None:
+def _write(fd: int, block: Segments, direct: bool) -> None:
     size, done = size_of(block), 0
     if direct:
         head, done = _aligned_head(block), size - size % DIRECT_ALIGNMENT
@@ -129,29 +133,33 @@ def _write(fd: int, block: Pieces, direct: bool) -> None:
 
 
 def _transfer(
-    call: Callable[[int, list[memoryview], int], int], fd: int, pieces: Pieces, at: int, end: int
+    call: Callable[[int, list[memoryview], int], int],
+    fd: int,
+    segments: Segments,
+    at: int,
+    end: int,
 ) -> None:
-    """Moves the bytes from `at` to `end`, between a file and pieces that start where it does."""
+    """Moves the bytes from `at` to `end`, between a file and segments that start where it does."""
     while at < end:
-        moved = call(fd, [piece.data for piece in _after(pieces, at)], at)
+        moved = call(fd, [segment.data for segment in _after(segments, at)], at)
         if not moved:
             raise OSError(errno.ENODATA, "the file is too short")
         at += moved
 
 
-def _after(pieces: Pieces, count: int) -> Pieces:
+def _after(segments: Segments, count: int) -> Segments:
     """All but their first `count` bytes."""
     rest = []
-    for piece in pieces:
-        if count < len(piece):
-            rest.append(piece[count:])
-        count = max(count - len(piece), 0)
+    for segment in segments:
+        if count < len(segment):
+            rest.append(segment[count:])
+        count = max(count - len(segment), 0)
     return rest
 
 
-def _aligned_head(pieces: Pieces) -> NDArray[np.uint8]:
+def _aligned_head(segments: Segments) -> NDArray[np.uint8]:
     """The start that O_DIRECT can move in place. The rest goes through an aligned buffer."""
-    first = pieces[0]
+    first = segments[0]
     is_aligned = first.ctypes.data % DIRECT_ALIGNMENT == 0
     return first[: len(first) - len(first) % DIRECT_ALIGNMENT if is_aligned else 0]
 

@@ -67,7 +67,7 @@ T = TypeVar("T")
 log = logging.getLogger("kvcuda.prefix")
 
 
-class Entry(NamedTuple):
+class DiskEntry(NamedTuple):
     """A stored block. A key that is evicted and stored again gets another `number`."""
 
     key: bytes
@@ -77,7 +77,7 @@ class Entry(NamedTuple):
     crc: int
 
 
-class State(NamedTuple):
+class IndexState(NamedTuple):
     nbytes: int
     clock: int
     has_loose: bool
@@ -91,7 +91,7 @@ class CorruptIndex(Exception):
     """The index cannot be trusted. The next change starts a new one."""
 
 
-class Index:
+class DiskIndex:
     """The database's connections, and its creation and replacement. Any thread may use it."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Index:
         self._idle_writers: deque[tuple[sqlite3.Connection, int]] = deque()
 
     @contextmanager
-    def reading(self) -> Iterator[Tables]:
+    def reading(self) -> Iterator[IndexTables]:
         """A consistent view. Raises FileNotFoundError while there is no index of this version."""
         with self._reader_lock:
             inode = self._path.stat().st_ino
@@ -123,13 +123,13 @@ class Index:
                     db.execute("BEGIN")
                     if self._check_format(db) != VERSION:
                         raise FileNotFoundError(f"{self._path} awaits its first change")
-                    yield Tables(db)
+                    yield IndexTables(db)
             except Exception as error:
                 self._raise_if_corrupt(error, inode)
                 raise
 
     @contextmanager
-    def changing(self) -> Iterator[Tables]:
+    def changing(self) -> Iterator[IndexTables]:
         """A transaction that excludes other changes, but not readers.
 
         It creates a missing index, and migrates an old one.
@@ -151,7 +151,7 @@ class Index:
                         db.execute(statement)
                     # At random, so that no number from a lost index names a file of this one.
                     db.execute("INSERT INTO state VALUES (0, ?)", [secrets.randbits(62)])
-                yield (tables := Tables(db))
+                yield (tables := IndexTables(db))
         except BaseException as error:
             db.close()  # The fault may be the connection's own, so the next change makes another.
             self._raise_if_corrupt(error, inode)
@@ -253,7 +253,7 @@ class Index:
         return code == sqlite3.SQLITE_ERROR
 
 
-class Tables:
+class IndexTables:
     """The queries of one transaction.
 
     Every file has a row at all times: in `blocks` while it is whole and its parent is there, and
@@ -264,10 +264,10 @@ class Tables:
         self._db = db
         self.dropped_keys: list[bytes] = []  # Children before their parents.
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         query = "SELECT nbytes, clock, EXISTS (SELECT 1 FROM loose) FROM state"
         nbytes, clock, has_loose = self._integers(query)
-        return State(nbytes, clock, bool(has_loose))
+        return IndexState(nbytes, clock, bool(has_loose))
 
     def live_bytes(self) -> int:
         """`nbytes` without the files that await removal, whose room a writer may have reserved."""
@@ -299,17 +299,17 @@ class Tables:
 
         return [depth(keys, count) for keys, count in chains]
 
-    def find(self, keys: Sequence[bytes]) -> list[Entry]:
+    def find(self, keys: Sequence[bytes]) -> list[DiskEntry]:
         # A flipped bit can change a value's type.
         query = """SELECT key, number, CAST(ifnull(size, 0) AS INTEGER),
             CAST(ifnull(encoding, -1) AS INTEGER), crc FROM blocks WHERE key IN ({})"""
-        entries: list[Entry] = []
+        entries: list[DiskEntry] = []
         for some in _batches(keys, VALUES_PER_STATEMENT):
             rows = {row[0]: row for row in self._for_values(query, some)}
             for key in some:
                 if key not in rows:
                     return entries
-                entries.append(Entry._make(rows[key]))
+                entries.append(DiskEntry._make(rows[key]))
         return entries
 
     def check(self) -> None:
@@ -328,7 +328,7 @@ class Tables:
         )
         return sum(self._db.execute(statement).rowcount for statement in statements) > 0
 
-    def tick(self, state: State, count: int) -> range:
+    def tick(self, state: IndexState, count: int) -> range:
         """Values of the clock that nothing has had yet, for file numbers and times of use."""
         self._db.execute("UPDATE state SET clock = clock + ?", [count])
         return range(state.clock, state.clock + count)
@@ -345,7 +345,7 @@ class Tables:
         query = "SELECT 1 FROM loose WHERE number = ? AND reserved"
         return self._db.execute(query, [number]).fetchone() is not None
 
-    def publish(self, blocks: Sequence[tuple[Entry, int | None]]) -> None:
+    def publish(self, blocks: Sequence[tuple[DiskEntry, int | None]]) -> None:
         """Adds each entry under its parent's number. Parents must come before their children."""
         # A number is the clock at the block's reservation, so it also serves as `used`.
         rows = [

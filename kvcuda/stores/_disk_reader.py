@@ -9,22 +9,22 @@ from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 
-from ..blocks._ledger import Claim
+from ..blocks._manager import BlockRefs
 from ..core._lock import Lock
 from ..offload._packing import is_packable
-from ._disk import Disk, Entry
+from ._disk import Disk, DiskEntry
 from ._group_keys import stored_keys
-from ._host import HostStore
-from ._reader import Reader, Reads, intact
+from ._host import HostBlocks
+from ._reader import Reads, StoreReader, intact
 from ._store import PACKED, RAW
 
 log = logging.getLogger("kvcuda.prefix")
 
 
-class DiskReader(Reader[Entry]):
+class DiskReader(StoreReader[DiskEntry]):
     store: Disk
 
-    def __init__(self, store: Disk, hosts: Sequence[HostStore], lock: Lock) -> None:
+    def __init__(self, store: Disk, hosts: Sequence[HostBlocks], lock: Lock) -> None:
         # By group, and by whether it is packed. The other encoding's is made when a hit needs it.
         self._scratch = {(g, h.packed): h.new_scratch(h.packed) for g, h in enumerate(hosts)}
         self._scratch_lock = threading.Lock()
@@ -36,7 +36,7 @@ class DiskReader(Reader[Entry]):
             for scratch in self._scratch.values():
                 scratch.close()
 
-    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostStore, Entry]]:
+    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostBlocks, DiskEntry]]:
         """It also ends where there is no memory for the scratch of an entry's encoding."""
         host = self._hosts[group]
         for entry in self.store.find(stored_keys(keys, group)):
@@ -51,28 +51,37 @@ class DiskReader(Reader[Entry]):
             yield self._scratch[kind], entry
 
     def _read(
-        self, group: int, entries: list[Entry], target: HostStore, claim: Claim, reads: Reads
+        self,
+        group: int,
+        entries: list[DiskEntry],
+        target: HostBlocks,
+        refs: BlockRefs,
+        reads: Reads,
     ) -> None:
-        def read(entry: Entry, slot: int) -> HostStore | None:
-            return target if self.store.read(entry, partial(target.room, slot)) else None
+        def read(entry: DiskEntry, host_block: int) -> HostBlocks | None:
+            return (
+                target
+                if self.store.read(entry, partial(target.segments_to_fill, host_block))
+                else None
+            )
 
-        for entry, slot in zip(entries, claim.slots(), strict=False):
-            self._start_read(partial(read, entry, slot), reads)
+        for entry, host_block in zip(entries, refs.ids(), strict=False):
+            self._start_read(partial(read, entry, host_block), reads)
 
     def _count_liftable(self, group: int, keys: list[bytes]) -> int:
         return len(self._liftable(group, keys))
 
-    def _lift(self, group: int, keys: list[bytes], claim: Claim) -> int:
+    def _lift(self, group: int, keys: list[bytes], refs: BlockRefs) -> int:
         reads: Reads = []
-        self._read(group, self._liftable(group, keys), self._hosts[group], claim, reads)
+        self._read(group, self._liftable(group, keys), self._hosts[group], refs, reads)
         return len(intact(reads))
 
-    def _is_other(self, group: int, entry: Entry) -> bool:
+    def _is_other(self, group: int, entry: DiskEntry) -> bool:
         """Whether a process that packs otherwise could have written it."""
         host = self._hosts[group]
         return entry.encoding == (RAW if host.packed else PACKED) and is_packable(host.cache.spec)
 
-    def _liftable(self, group: int, keys: list[bytes]) -> list[Entry]:
+    def _liftable(self, group: int, keys: list[bytes]) -> list[DiskEntry]:
         """The leading entries that the host tier can take as they are."""
         entries = self.store.find(stored_keys(keys, group))
         return list(takewhile(lambda entry: not self._is_other(group, entry), entries))

@@ -12,46 +12,47 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks._keys import Keys
-from ..blocks._ledger import Claim, Ledger
+from ..blocks._key_chain import KeyChain
+from ..blocks._manager import BlockManager, BlockRefs
 from ..core._stream import Event, Stream
 from ..metrics._recorder import Recorder
-from ..offload._host_cache import HostCache
+from ..offload._host_cache import HostCache, body_of, spills_of
 from ..paged._base import BlockCache
-from ._host import HostStore
+from ._host import HostBlocks
 
 
-class PackedStore(HostStore):
+class PackedHostBlocks(HostBlocks):
     def __init__(
-        self, cache: BlockCache, memory: HostCache, ledger: Ledger, recorder: Recorder | None
+        self, cache: BlockCache, memory: HostCache, manager: BlockManager, recorder: Recorder | None
     ) -> None:
-        super().__init__(cache, memory, ledger, True, recorder)
-        assert memory._spills is not None
-        self._spills = memory._spills
+        super().__init__(cache, memory, manager, True, recorder)
+        self._spills = spills_of(memory)
         self._spills.own_slabs = True
-        self._evicted = ledger.unnamed = []  # Another group that shares the memory may evict too.
+        self._evicted = (
+            manager.lost_keys
+        ) = []  # Another group that shares the memory may evict too.
         # New blocks, which are filled once the event has completed.
-        self._arriving: deque[tuple[Claim, Event | None]] = deque()
+        self._arriving: deque[tuple[BlockRefs, Event | None]] = deque()
 
-    def take(self, count: int) -> Claim:
-        claim = self.ledger.claim()
+    def take(self, count: int) -> BlockRefs:
+        refs = self.manager.new_refs()
         self._drop_evicted()
         # Evicting spills may free a slab, and so another block.
-        while more := min(count - len(claim), self.ledger.num_idle()):
-            claim.take(more)
-            self._spills.drop(claim.slots(len(claim) - more))
+        while more := min(count - len(refs), self.manager.num_idle()):
+            refs.take(more)
+            self._spills.drop(refs.ids(len(refs) - more))
             self._drop_evicted()
-        return claim
+        return refs
 
-    def adopt(self, claim: Claim, count: int, chain: Keys, start: int) -> None:
-        self._spills.drop(claim.slots(count))
-        self._arriving.appendleft((self.ledger.claim(claim.slots(0, count)), None))
-        super().adopt(claim, count, chain, start)
+    def adopt(self, refs: BlockRefs, count: int, chain: KeyChain, start: int) -> None:
+        self._spills.drop(refs.ids(count))
+        self._arriving.appendleft((self.manager.new_refs(refs.ids(0, count)), None))
+        super().adopt(refs, count, chain, start)
 
     def save(
-        self, blocks: list[int], target: Claim, stream: Stream, after: Sequence[Event]
+        self, blocks: list[int], target: BlockRefs, stream: Stream, after: Sequence[Event]
     ) -> Event:
-        kept = self.ledger.claim(target.slots())
+        kept = self.manager.new_refs(target.ids())
         try:
             event = super().save(blocks, target, stream, after)
         except BaseException:
@@ -67,11 +68,11 @@ class PackedStore(HostStore):
             arrived.append(self._arriving.popleft()[0])
         if arrived:
             self._spills.settle()
-            self._move_spills()  # Older blocks make room first, since the new ones are claimed.
-        for claim in arrived:
-            claim.release()
-        if not self._move_spills() and self._pins:
-            self.unpin_all()  # The budget comes before running sequences' copies.
+            self._move_spills()  # Older blocks make room first, since the new ones are held.
+        for refs in arrived:
+            refs.release()
+        if not self._move_spills() and self._sequence_refs:
+            self.release_sequence_refs()  # The budget comes before running sequences' copies.
             self._move_spills()
 
     def _move_spills(self) -> bool:
@@ -79,15 +80,17 @@ class PackedStore(HostStore):
         self._drop_evicted()
         return self._spills.leave_pool(self._take_slab)
 
-    def _take_slab(self) -> tuple[NDArray[np.uint8], Claim] | None:
-        claim = self.take(1)
-        return (self._memory._body(claim.slots()[0]), claim) if claim else None
+    def _take_slab(self) -> tuple[NDArray[np.uint8], BlockRefs] | None:
+        refs = self.take(1)
+        return (body_of(self._memory, refs.ids()[0]), refs) if refs else None
 
     def _drop_evicted(self) -> None:
         """Blocks that are still held, as after a reset, keep their spills until they are taken."""
-        self.ledger.reap()
-        evicted = [slot for slot in self._evicted if not self.ledger.is_in_use(slot)]
+        self.manager.collect_released()
+        evicted = [
+            host_block for host_block in self._evicted if not self.manager.is_in_use(host_block)
+        ]
         self._evicted.clear()
         if evicted:
             self._spills.drop(evicted)
-            self.ledger.reap()
+            self.manager.collect_released()

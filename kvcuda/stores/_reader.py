@@ -11,12 +11,12 @@ from contextlib import closing
 from itertools import groupby, islice, takewhile
 from typing import Generic, TypeVar
 
-from ..blocks._keys import Keys
-from ..blocks._ledger import Claim
+from ..blocks._key_chain import KeyChain
+from ..blocks._manager import BlockRefs
 from ..core._lock import Lock
 from ..core._threads import Task, Workers
 from ..offload._transfer import POLL_SECONDS
-from ._host import HostStore
+from ._host import HostBlocks
 from ._store import Store
 
 THREADS = 16  # That read and verify one block each.
@@ -26,17 +26,17 @@ MAX_PREFETCHES = 64
 T = TypeVar("T")
 E = TypeVar("E")  # An entry: what a store needs to know to read one block.
 # Each gives the scratch through which its block is to be copied on, or None for a miss.
-Reads = list[Task[HostStore | None]]
+Reads = list[Task[HostBlocks | None]]
 
 
-class Reader(ABC, Generic[E]):
+class StoreReader(ABC, Generic[E]):
     """The threads and the pipeline of one store. A subclass finds its blocks and reads them.
 
-    `hosts` is the host tier, a store for each group. `lock` guards those and the scratch.
+    `hosts` is the host tier, by group. `lock` guards those and the scratch.
     `read` and `lift` must not be interrupted, so they are for worker threads.
     """
 
-    def __init__(self, store: Store, hosts: Sequence[HostStore], lock: Lock) -> None:
+    def __init__(self, store: Store, hosts: Sequence[HostBlocks], lock: Lock) -> None:
         self.store, self._hosts, self._lock = store, hosts, lock
         self._closed = False
         self.ignored: set[bytes] = set()  # Keys from which on no prompt's blocks are to be read.
@@ -77,49 +77,49 @@ class Reader(ABC, Generic[E]):
         return future if has_room and self._prefetcher.offer(Task(run)) else None
 
     def read(
-        self, group: int, keys: list[bytes], deliver: Callable[[HostStore, Claim], bool]
+        self, group: int, keys: list[bytes], deliver: Callable[[HostBlocks, BlockRefs], bool]
     ) -> None:
         """Read blocks in order, up to the first that is absent or damaged.
 
         Under the lock, `deliver` gets each batch in scratch while the next ones are being read. It
-        takes over the claim, and returns whether to go on.
+        takes over the references, and returns whether to go on.
         """
         with closing(self._batches(group, keys)) as batches:
-            for scratch, claim in batches:
+            for scratch, refs in batches:
                 with self._lock:
-                    if not deliver(scratch, claim):
+                    if not deliver(scratch, refs):
                         break
 
-    def lift(self, group: int, chain: Keys, end: int) -> None:
+    def lift(self, group: int, chain: KeyChain, end: int) -> None:
         """Read a chain's first `end` blocks into the host tier, as far as they fit.
 
         It reads a few batches at a time, so that a hit never has many reads ahead of its own.
         """
         host, keys = self._hosts[group], chain.keys
         with self._lock:
-            ledger, num_forgets = host.ledger, self._num_forgets
+            manager, num_forgets = host.manager, self._num_forgets
             end = min(end, self.count_trusted((chain.whole or chain).keys) - chain.offset)
         while True:
             with self._lock:
-                depth = ledger.depth(keys, end)
+                depth = manager.depth(keys, end)
             wanted = keys[depth : min(end, depth + 3 * host.batch)]
             stop = depth + self._count_liftable(group, wanted)
             with self._lock:
                 if self._closed or stop <= depth:
                     return
-                ledger.reap()
+                manager.collect_released()
                 host.settle()
-                ancestors = ledger.claim()
+                ancestors = manager.new_refs()
                 depth = ancestors.match(keys, 0, stop, early=True)
-                claim = host.take(stop - depth)
+                refs = host.take(stop - depth)
             # The keys are cut again, since the host may have gained or lost some of the chain.
-            count = self._lift(group, keys[depth:stop], claim)
+            count = self._lift(group, keys[depth:stop], refs)
             with self._lock:
                 is_trusted = num_forgets == self._num_forgets
-                host.adopt(claim, count if is_trusted else 0, chain, depth)
+                host.adopt(refs, count if is_trusted else 0, chain, depth)
                 ancestors.release()
                 host.settle()
-                if not is_trusted or ledger.depth(keys, stop) < stop:
+                if not is_trusted or manager.depth(keys, stop) < stop:
                     return
 
     def close(self) -> None:
@@ -128,22 +128,22 @@ class Reader(ABC, Generic[E]):
             threads.close()
 
     @abstractmethod
-    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostStore, E]]:
+    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostBlocks, E]]:
         """The entries of the leading keys that are stored, each with the scratch to read it to."""
 
     @abstractmethod
     def _read(
-        self, group: int, entries: list[E], scratch: HostStore, claim: Claim, reads: Reads
+        self, group: int, entries: list[E], scratch: HostBlocks, refs: BlockRefs, reads: Reads
     ) -> None:
-        """Start filling the claim's blocks, with a `_start_read` for each that may arrive."""
+        """Start filling the blocks of `refs`, with a `_start_read` for each that may arrive."""
 
     @abstractmethod
     def _count_liftable(self, group: int, keys: list[bytes]) -> int:
         """How many leading keys `_lift` can be expected to read."""
 
     @abstractmethod
-    def _lift(self, group: int, keys: list[bytes], claim: Claim) -> int:
-        """Fill a claim of the host tier. Returns how many leading blocks arrived intact."""
+    def _lift(self, group: int, keys: list[bytes], refs: BlockRefs) -> int:
+        """Fill blocks of the host tier. Returns how many leading blocks arrived intact."""
 
     def _may_get_scratch(self) -> bool:
         """Whether those that have all the scratch now are sure to give it back."""
@@ -151,22 +151,22 @@ class Reader(ABC, Generic[E]):
 
     def _batches(
         self, group: int, keys: list[bytes]
-    ) -> Generator[tuple[HostStore, Claim], None, None]:
+    ) -> Generator[tuple[HostBlocks, BlockRefs], None, None]:
         """Intact blocks in order, a few at a time, while the next ones are being read."""
         entries = deque(self._find(group, keys))
-        batches: deque[tuple[Claim, Reads]] = deque()
+        batches: deque[tuple[BlockRefs, Reads]] = deque()
         try:
             while (entries or batches) and not self._closed:
-                if entries and (claim := self._take(entries)):
+                if entries and (refs := self._take(entries)):
                     scratch, reads = entries[0][0], Reads()
-                    batches.append((claim, reads))
-                    batch = [entries.popleft()[1] for _ in range(len(claim))]
-                    self._read(group, batch, scratch, claim, reads)
+                    batches.append((refs, reads))
+                    batch = [entries.popleft()[1] for _ in range(len(refs))]
+                    self._read(group, batch, scratch, refs, reads)
                 elif batches:
-                    claim, reads = batches[0]
+                    refs, reads = batches[0]
                     for scratch, alike in groupby(intact(reads)):
-                        yield scratch, claim.split(0, len(list(alike)))
-                    if claim:  # What is left in it did not arrive.
+                        yield scratch, refs.split(0, len(list(alike)))
+                    if refs:  # What is left in it did not arrive.
                         break
                     batches.popleft()[0].release()
                 elif self._may_get_scratch():  # Copies, or other threads, have it all.
@@ -174,27 +174,27 @@ class Reader(ABC, Generic[E]):
                 else:
                     break
         finally:
-            for claim, reads in batches:
+            for refs, reads in batches:
                 for read in reads:
                     read.cancel()
                 for read in reads:
                     read.wait()
-                claim.release()
+                refs.release()
 
-    def _take(self, entries: deque[tuple[HostStore, E]]) -> Claim | None:
+    def _take(self, entries: deque[tuple[HostBlocks, E]]) -> BlockRefs | None:
         """Room for a batch of the first entries, which have one encoding."""
         scratch = entries[0][0]
         alike = takewhile(lambda pair: pair[0] is scratch, islice(entries, scratch.batch))
         count = len(list(alike))
         with self._lock:
-            scratch.ledger.reap()
-            return scratch.take(count) if scratch.ledger.num_idle() >= count else None
+            scratch.manager.collect_released()
+            return scratch.take(count) if scratch.manager.num_idle() >= count else None
 
-    def _start_read(self, read: Callable[[], HostStore | None], reads: Reads) -> None:
+    def _start_read(self, read: Callable[[], HostBlocks | None], reads: Reads) -> None:
         reads.append(self._threads.start(Task(lambda: None if self._closed else read())))
 
 
-def intact(reads: Reads) -> list[HostStore]:
+def intact(reads: Reads) -> list[HostBlocks]:
     """The results up to the first miss, once every read has ended."""
     for read in reads:
         read.wait()

@@ -15,9 +15,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ._shared_calls import Call, Caller
+from ._shared_calls import StoreCall, StoreCaller
 from ._shared_values import TRAILER, encode, names_of
-from ._store import Listener, Span, StoreDown, Write, size_of
+from ._store import ChainSpan, StoreDown, StoreListener, StoreWrite, size_of
 
 KEYS_PER_QUERY = 1024
 WRITE_PATIENCE = 4  # No request waits for a write, so it gets that many times the timeout.
@@ -53,13 +53,13 @@ class SharedTier:
                 f"{type(store)} has no method {', '.join(lacking)}"
             )
         self._store, self._timeout = store, timeout
-        self.listener: Listener | None = None
+        self.listener: StoreListener | None = None
         # A container's repr would spell out all the KV in it.
         name = type(store).__name__ if isinstance(store, Sized) else f"{store!r:.100}"
-        self.caller = Caller(name, partial(self._ask, [bytes(32)]))
+        self.caller = StoreCaller(name, partial(self._ask, [bytes(32)]))
         self._damaged: set[bytes] = set()  # The store has these, but they must be written again.
 
-    def reach(self, spans: Sequence[Span]) -> list[int]:
+    def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
         with suppress(StoreDown):
             return self._first_absent(spans, self._contains)
         return [0] * len(spans)
@@ -69,25 +69,27 @@ class SharedTier:
             return self._contains(keys)
         return [False] * len(keys)
 
-    def resume_at(self, spans: Sequence[Span], used: bool) -> list[int]:
+    def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
         """Asking for a whole chain at each new block would cost more as a sequence grows.
 
         So the block before the new ones vouches for the rest, except at a hit, which comes once.
         """
-        near = [Span(keys, 0 if used else max(start - 1, 0), end) for keys, start, end in spans]
+        near = [
+            ChainSpan(keys, 0 if used else max(start - 1, 0), end) for keys, start, end in spans
+        ]
         depths = self._first_absent(near, self._has_intact)
         lost = [i for i, span in enumerate(near) if 0 < span.start == depths[i]]
-        earlier = [Span(near[i].keys, 0, near[i].start) for i in lost]
+        earlier = [ChainSpan(near[i].keys, 0, near[i].start) for i in lost]
         for i, depth in zip(lost, self._first_absent(earlier, self._has_intact), strict=True):
             depths[i] = depth
         return depths
 
-    def write(self, writes: Sequence[Write]) -> list[int]:
+    def write(self, writes: Sequence[StoreWrite]) -> list[int]:
         """Saves those blocks that the store lacks, all in one call."""
         blocks = {
-            keys[i]: (encoding, pieces)
+            keys[i]: (encoding, segments)
             for keys, first, blocks, encoding in writes
-            for i, pieces in enumerate(blocks, first)
+            for i, segments in enumerate(blocks, first)
         }
         pairs = zip(blocks, self._has_intact(list(blocks)), strict=True)
         if keys := [key for key, is_stored in pairs if not is_stored]:
@@ -102,7 +104,7 @@ class SharedTier:
 
     def start_load(
         self, keys: Sequence[bytes], buffers: Buffers, release: Callable[[], None]
-    ) -> Call[list[int]]:
+    ) -> StoreCall[list[int]]:
         """May raise StoreDown. Otherwise it calls `release` once the store has left the buffers."""
 
         def load() -> list[int]:
@@ -114,7 +116,7 @@ class SharedTier:
 
         return self.caller.start(load)
 
-    def finish_load(self, call: Call[list[int]]) -> list[int]:
+    def finish_load(self, call: StoreCall[list[int]]) -> list[int]:
         """The sizes of the values, with -1 for a miss. May raise StoreDown."""
         return self.caller.finish(call, self._timeout)
 
@@ -153,7 +155,7 @@ class SharedTier:
         return [is_stored and key not in self._damaged for key, is_stored in pairs]
 
     def _first_absent(
-        self, spans: Sequence[Span], has: Callable[[list[bytes]], list[bool]]
+        self, spans: Sequence[ChainSpan], has: Callable[[list[bytes]], list[bool]]
     ) -> list[int]:
         """Each span's first absent block, or its end. They share queries, and stop at a miss."""
         depths = [span.start for span in spans]

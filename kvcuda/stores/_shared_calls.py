@@ -28,7 +28,7 @@ T = TypeVar("T")
 log = logging.getLogger("kvcuda.prefix")
 
 
-class Call(Generic[T]):
+class StoreCall(Generic[T]):
     """Runs `function` at once. `future` ends only when that has, and its buffers are free."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -49,7 +49,7 @@ class Call(Generic[T]):
             self.future.set_result(result)
 
 
-class Caller:
+class StoreCaller:
     """Makes the calls of one store, and counts its errors. Any thread may use it."""
 
     def __init__(self, name: str, probe: Callable[[], object]) -> None:
@@ -62,12 +62,12 @@ class Caller:
     def has_overdue(self) -> bool:
         return bool(self._overdue)
 
-    def start(self, function: Callable[[], T]) -> Call[T]:
+    def start(self, function: Callable[[], T]) -> StoreCall[T]:
         if self.is_down:
             raise StoreDown
-        return Call(function)
+        return StoreCall(function)
 
-    def finish(self, call: Call[T], timeout: float) -> T:
+    def finish(self, call: StoreCall[T], timeout: float) -> T:
         """Its result, or StoreDown by `timeout` seconds after its start. Several may wait."""
         left = min(call.began + timeout - time.monotonic(), threading.TIMEOUT_MAX)
         try:
@@ -88,7 +88,7 @@ class Caller:
     def close(self) -> None:
         self._closed.set()
 
-    def _fail(self, call: Call[T], cause: str, is_slow: bool) -> None:
+    def _fail(self, call: StoreCall[T], cause: str, is_slow: bool) -> None:
         with self._lock:
             if call.is_reported:
                 return
@@ -104,7 +104,7 @@ class Caller:
             self._overdue.add(future)
             future.add_done_callback(self._overdue.discard)
 
-    def _await_return(self, call: Call[Any]) -> None:
+    def _await_return(self, call: StoreCall[Any]) -> None:
         """The call that failed counts as the first probe, since it may just have been late."""
         while True:
             with suppress(TimeoutError):
@@ -115,7 +115,7 @@ class Caller:
                 wait(list(self._overdue), LOST_SECONDS, "FIRST_COMPLETED")
             if self._closed.wait(PROBE_SECONDS):
                 return
-            call = Call(self._probe)
+            call = StoreCall(self._probe)
         self.is_down = False
         log.info("the shared store %s answers again", self._name)
 

@@ -6,23 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from ..blocks._ledger import Claim
+from ..blocks._manager import BlockRefs
 from ..core._lock import Lock
 from ._group_keys import stored_keys
-from ._host import HostStore
-from ._reader import Reader, Reads
+from ._host import HostBlocks
+from ._reader import Reads, StoreReader
 from ._shared import SharedTier
-from ._shared_calls import Call
+from ._shared_calls import StoreCall
 from ._shared_values import TRAILER, decode
-from ._store import Span, StoreDown, size_of
+from ._store import ChainSpan, StoreDown, size_of
 
 
-class SharedReader(Reader[bytes]):
+class SharedReader(StoreReader[bytes]):
     """An entry is just a key. A value's encoding is known only once it has been read."""
 
     store: SharedTier
 
-    def __init__(self, store: SharedTier, hosts: Sequence[HostStore], lock: Lock) -> None:
+    def __init__(self, store: SharedTier, hosts: Sequence[HostBlocks], lock: Lock) -> None:
         # By group: the same scratch as each encoding sees it, and each of its blocks as a buffer.
         spaced = [host.new_spaced_scratch(TRAILER.size) for host in hosts]
         self._scratch = [by_encoding for by_encoding, _ in spaced]
@@ -36,37 +36,37 @@ class SharedReader(Reader[bytes]):
             for scratch in by_encoding.values():
                 scratch.close()
 
-    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostStore, bytes]]:
+    def _find(self, group: int, keys: list[bytes]) -> Iterator[tuple[HostBlocks, bytes]]:
         stored, scratch = stored_keys(keys, group), self._scratch[group]
-        [count] = self.store.reach([Span(stored, 0, len(keys))])
+        [count] = self.store.reach([ChainSpan(stored, 0, len(keys))])
         return ((scratch[self._hosts[group].encoding], key) for key in stored[:count])
 
     def _read(
-        self, group: int, entries: list[bytes], scratch: HostStore, claim: Claim, reads: Reads
+        self, group: int, entries: list[bytes], scratch: HostBlocks, refs: BlockRefs, reads: Reads
     ) -> None:
-        slots, by_group = claim.slots(), self._buffers
-        with self._lock:  # The call's own claim, since it may outlive the hit that gave up on it.
-            in_use = scratch.ledger.claim(slots)
+        host_blocks, by_group = refs.ids(), self._buffers
+        with self._lock:  # The call holds them too, since it may outlive a hit that timed out.
+            in_use = scratch.manager.new_refs(host_blocks)
         if self._closed:
             return
         with suppress(StoreDown):
-            buffers = [by_group[group][slot] for slot in slots]
+            buffers = [by_group[group][host_block] for host_block in host_blocks]
             call = self.store.start_load(entries, buffers, in_use.release)
-            for i, (key, slot) in enumerate(zip(entries, slots, strict=True)):
-                self._start_read(partial(self._verify, group, key, slot, call, i), reads)
+            for i, (key, host_block) in enumerate(zip(entries, host_blocks, strict=True)):
+                self._start_read(partial(self._verify, group, key, host_block, call, i), reads)
 
     def _verify(
-        self, group: int, key: bytes, slot: int, call: Call[list[int]], index: int
-    ) -> HostStore | None:
+        self, group: int, key: bytes, host_block: int, call: StoreCall[list[int]], index: int
+    ) -> HostBlocks | None:
         try:
             if (nbytes := self.store.finish_load(call)[index]) < 0:
                 # The store may go on listing a value that it cannot give, such as an overlong one.
                 self.store.distrust([key])
                 return None
-            encoding, block = decode(key, self._buffers[group][slot], nbytes)
+            encoding, block = decode(key, self._buffers[group][host_block], nbytes)
             if (scratch := self._scratch[group].get(encoding)) is None:
                 raise ValueError(f"no block of this cache has the encoding {encoding}")
-            body, *spills = scratch.room(slot, encoding, len(block))
+            body, *spills = scratch.segments_to_fill(host_block, encoding, len(block))
             for spill in spills:  # The body is in place already.
                 spill[:] = block[len(body) :]
             return scratch
@@ -84,17 +84,22 @@ class SharedReader(Reader[bytes]):
     def _count_liftable(self, group: int, keys: list[bytes]) -> int:
         return len(list(self._find(group, keys)))
 
-    def _lift(self, group: int, keys: list[bytes], claim: Claim) -> int:
+    def _lift(self, group: int, keys: list[bytes], refs: BlockRefs) -> int:
         """Through scratch, since the host tier's blocks have no room for a trailer."""
-        host, slots, count = self._hosts[group], claim.slots(), 0
-        with closing(self._batches(group, keys[: len(slots)])) as batches, suppress(MemoryError):
+        host, host_blocks, count = self._hosts[group], refs.ids(), 0
+        with (
+            closing(self._batches(group, keys[: len(host_blocks)])) as batches,
+            suppress(MemoryError),
+        ):
             for scratch, batch in batches:
                 if scratch.encoding != host.encoding:
                     break
-                for pieces in map(scratch.pieces, batch.slots()):
-                    room = host.room(slots[count], host.encoding, size_of(pieces))
-                    for target, piece in zip(room, pieces, strict=True):
-                        target[:] = piece
+                for segments in map(scratch.segments, batch.ids()):
+                    room = host.segments_to_fill(
+                        host_blocks[count], host.encoding, size_of(segments)
+                    )
+                    for target, segment in zip(room, segments, strict=True):
+                        target[:] = segment
                     count += 1
                 batch.release()
         return count

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ._store import Pieces, checksum
+from ._store import Segments, checksum
 
 MAGIC, VERSION = b"KVCU", 1
 TRAILER = struct.Struct("<32sQIHH4s")  # Key, size, checksum, encoding, version, magic.
@@ -24,7 +24,7 @@ def names_of(keys: Iterable[bytes]) -> list[str]:
     return [NAME_PREFIX + key.hex() for key in keys]
 
 
-def encode(key: bytes, encoding: int, block: Pieces, value: NDArray[np.uint8]) -> None:
+def encode(key: bytes, encoding: int, block: Segments, value: NDArray[np.uint8]) -> None:
     """Fill `value`, which is as long as the block and a trailer."""
     size = len(value) - TRAILER.size
     np.concatenate(block, out=value[:size])

@@ -9,14 +9,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks._keys import Keys
+from ..blocks._key_chain import KeyChain
 
 RAW, PACKED = 0, 1  # Encodings.
 
-Pieces = Sequence[NDArray[np.uint8]]  # Laid end to end, they are a block's stored form.
+Segments = Sequence[NDArray[np.uint8]]  # Laid end to end, they are a block's stored form.
 
 
-class Span(NamedTuple):
+class ChainSpan(NamedTuple):
     """The blocks from `start` to `end` of the chain `keys`."""
 
     keys: Sequence[bytes]
@@ -24,12 +24,12 @@ class Span(NamedTuple):
     end: int
 
 
-class Write(NamedTuple):
+class StoreWrite(NamedTuple):
     """Store `blocks[i]` as `keys[first + i]`."""
 
     keys: Sequence[bytes]
     first: int
-    blocks: Sequence[Pieces]
+    blocks: Sequence[Segments]
     encoding: int
 
 
@@ -37,10 +37,10 @@ class StoreDown(Exception):
     """The store cannot be used for now. It has already counted that, and warned."""
 
 
-class Listener(Protocol):
+class StoreListener(Protocol):
     """Is told, on any thread, what this process learns of a store's contents."""
 
-    def stored(self, group: int, chain: Keys, first: int, end: int) -> None:
+    def stored(self, group: int, chain: KeyChain, first: int, end: int) -> None:
         """It has a chain's first `end` blocks, of which those from `first` on are new."""
 
     def removed(self, names: Iterable[bytes]) -> None:
@@ -50,25 +50,25 @@ class Listener(Protocol):
 class Store(Protocol):
     """Blocks by key. Any thread may call it, and every call may block."""
 
-    listener: Listener | None
+    listener: StoreListener | None
 
     @property
     def tier(self) -> str:
         """Its name in the stats."""
 
-    def reach(self, spans: Sequence[Span]) -> list[int]:
+    def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
         """How deep each chain goes, for a caller that has the blocks before its span."""
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         """Whether each key is stored. They need not form a chain."""
 
-    def resume_at(self, spans: Sequence[Span], used: bool) -> list[int]:
+    def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
         """The first block to write of each chain, whose span is new. May raise StoreDown.
 
         With `used`, the chains were hits, and must not be the next to be evicted.
         """
 
-    def write(self, writes: Sequence[Write]) -> list[int]:
+    def write(self, writes: Sequence[StoreWrite]) -> list[int]:
         """How many leading blocks of each write are now stored. May raise StoreDown."""
 
     def distrust(self, keys: list[bytes]) -> None:
@@ -77,13 +77,13 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def size_of(pieces: Pieces) -> int:
-    return sum(map(len, pieces))
+def size_of(segments: Segments) -> int:
+    return sum(map(len, segments))
 
 
-def checksum(key: bytes, encoding: int, block: Pieces) -> int:
+def checksum(key: bytes, encoding: int, block: Segments) -> int:
     """zlib releases the GIL, so threads verify blocks side by side."""
     crc = zlib.crc32(key, encoding)
-    for piece in block:
-        crc = zlib.crc32(piece.data, crc)
+    for segment in block:
+        crc = zlib.crc32(segment.data, crc)
     return crc

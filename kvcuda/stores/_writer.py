@@ -12,21 +12,21 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ..blocks._keys import Keys
-from ..blocks._ledger import Claim, Ledger
+from ..blocks._key_chain import KeyChain
+from ..blocks._manager import BlockRefs
 from ..core._lock import Lock
 from ..core._stream import Event, Stream
 from ..core._threads import Promise, Task, Workers
 from ..core._warn import WarnOnce
 from ..offload._transfer import POLL_SECONDS
 from ._group_keys import stored_keys
-from ._host import HostStore, NoRoom
-from ._store import Span, Store, StoreDown, Write
+from ._host import HostBlocks, NoRoom
+from ._store import ChainSpan, Store, StoreDown, StoreWrite
 
 GATHER_SECONDS = 0.05
 MAX_BACKLOG = 1 << 22  # The keys that a backlog's chains keep in memory.
@@ -34,15 +34,15 @@ CHAIN_KEYS = 16  # A chain counts as that many more, which bounds their number t
 MAX_REMEMBERED = 1 << 20  # Dropped blocks that are no longer counted if they are written later.
 
 # Copies the device's blocks for `keys[start:end]`, up to the first miss, into a group's scratch.
-Fetch = Callable[[int, list[bytes], int, int, HostStore], tuple[Claim, list[Event]]]
+Fetch = Callable[[int, list[bytes], int, int, HostBlocks], tuple[BlockRefs, list[Event]]]
 
 
 @dataclass(slots=True)
-class Run:
+class BlockRun:
     """Store a chain's first `end` blocks, of which those from `first` on are newly published."""
 
     group: int
-    chain: Keys
+    chain: KeyChain
     first: int
     end: int
     is_hit: bool = False  # Mark it as used, so that it is not evicted first.
@@ -57,18 +57,18 @@ class Backlog:
     """What was published since the writer last looked."""
 
     def __init__(self) -> None:
-        self.runs: dict[tuple[int, int], Run] = {}  # By group, and the id of the chain.
+        self.runs: dict[tuple[int, int], BlockRun] = {}  # By group, and the id of the chain.
         self.num_keys = self.num_bytes = 0
-        self.on_host: list[Claim] = []
-        self.in_scratch: list[tuple[int, Claim]] = []  # With their groups.
+        self.on_host: list[BlockRefs] = []
+        self.in_scratch: list[tuple[int, BlockRefs]] = []  # With their groups.
         self.copies: dict[tuple[int, bytes], tuple[int, Event]] = {}  # Scratch, by group and key.
         self.began, self.is_due = 0.0, Promise[None]()
 
 
-class Writer:
-    """`hosts` is the host tier, a store for each group. All but `flush` and `close` need `lock`."""
+class StoreWriter:
+    """`hosts` is the host tier, by group. All but `flush` and `close` need `lock`."""
 
-    def __init__(self, store: Store, hosts: Sequence[HostStore], lock: Lock, fetch: Fetch) -> None:
+    def __init__(self, store: Store, hosts: Sequence[HostBlocks], lock: Lock, fetch: Fetch) -> None:
         self.store, self._hosts, self._lock, self._fetch = store, hosts, lock, fetch
         self._scratch = [host.new_scratch(host.packed) for host in hosts]
         self._num_copies = [0] * len(hosts)
@@ -83,7 +83,7 @@ class Writer:
     def num_dropped(self) -> int:
         return len(self._dropped) + self._num_forgotten
 
-    def add(self, group: int, chains: list[tuple[Keys, int, int]]) -> None:
+    def add(self, group: int, chains: list[tuple[KeyChain, int, int]]) -> None:
         """Queue each chain's blocks from `first` to `end`. If those are equal, it was a hit."""
         backlog, host = self._waiting, self._hosts[group]
         runs, was_empty, num_new = backlog.runs, not backlog.runs, 0
@@ -92,10 +92,10 @@ class Writer:
             if run := runs.get((group, id(chain))):
                 run.end = end
             elif backlog.num_keys < MAX_BACKLOG:
-                runs[group, id(chain)] = Run(group, chain, first, end, is_hit=first == end)
+                runs[group, id(chain)] = BlockRun(group, chain, first, end, is_hit=first == end)
                 backlog.num_keys += len(chain.keys) + CHAIN_KEYS
             else:
-                self._count_dropped(Run(group, chain, first, end))
+                self._count_dropped(BlockRun(group, chain, first, end))
         backlog.num_bytes += num_new * host.cache.spec.block_bytes
         if backlog.num_bytes >= host.batch * host.cache.spec.block_bytes:
             self._hurry()
@@ -106,38 +106,42 @@ class Writer:
                 self._finish(backlog)
                 self._warn("the main thread has returned")
 
-    def hold(self, claim: Claim) -> None:
+    def hold(self, refs: BlockRefs) -> None:
         """Keep blocks of the host tier until they are written. Call it before `add`."""
-        self._waiting.on_host.append(claim)
+        self._waiting.on_host.append(refs)
 
     def copy(
         self, group: int, keys: list[bytes], blocks: list[int], stream: Stream, after: list[Event]
     ) -> Event | None:
         """Likewise for blocks that the host tier did not take: copy as many as fit to scratch."""
         backlog, scratch = self._waiting, self._scratch[group]
-        room = scratch.ledger.size - scratch.batch - self._num_copies[group]  # One is for `_fetch`.
+        # One batch is kept for `_fetch`.
+        room = scratch.manager.size - scratch.batch - self._num_copies[group]
         if backlog.on_host:  # The writer may be why the host tier had no room.
             self._hurry()
         if room < len(keys):  # The store is far behind, and must not stop the host tier too.
-            for claim in (*backlog.on_host, *self._writing.on_host):
-                claim.release()
+            for refs in (*backlog.on_host, *self._writing.on_host):
+                refs.release()
             backlog.on_host, self._writing.on_host = [], []
-        if not (claim := scratch.take(min(len(keys), room))):
+        if not (refs := scratch.take(min(len(keys), room))):
             return None
-        slots = claim.slots()
+        host_blocks = refs.ids()
         try:
-            event = scratch.save(blocks[: len(slots)], scratch.ledger.claim(slots), stream, after)
+            event = scratch.save(
+                blocks[: len(host_blocks)], scratch.manager.new_refs(host_blocks), stream, after
+            )
         except NoRoom:
-            claim.release()
+            refs.release()
             return stream.record()
-        backlog.in_scratch.append((group, claim))
+        backlog.in_scratch.append((group, refs))
         backlog.copies |= {
-            (group, key): (slot, event) for key, slot in zip(keys, slots, strict=False)
+            (group, key): (host_block, event)
+            for key, host_block in zip(keys, host_blocks, strict=False)
         }
-        self._num_copies[group] += len(slots)
+        self._num_copies[group] += len(host_blocks)
         return event
 
-    def cut(self, is_bad: Callable[[Keys], bool], at: int) -> None:
+    def cut(self, is_bad: Callable[[KeyChain], bool], at: int) -> None:
         """Write nothing more from position `at` on, of the chains that are bad from there."""
         for backlog in self._waiting, self._writing:
             for run in backlog.runs.values():
@@ -175,7 +179,7 @@ class Writer:
         try:
             for is_hit in False, True:
                 if runs := [run for run in backlog.runs.values() if run.is_hit == is_hit]:
-                    spans = [Span(stored_keys(r.keys, r.group), r.first, r.end) for r in runs]
+                    spans = [ChainSpan(stored_keys(r.keys, r.group), r.first, r.end) for r in runs]
                     for run, depth in zip(runs, self.store.resume_at(spans, is_hit), strict=True):
                         run.depth = depth
             unfinished = deque(run for run in backlog.runs.values() if run.depth < run.end)
@@ -190,57 +194,57 @@ class Writer:
                 self._writing = Backlog()
                 self._finish(backlog)
 
-    def _write_batch(self, unfinished: deque[Run], backlog: Backlog) -> None:
+    def _write_batch(self, unfinished: deque[BlockRun], backlog: Backlog) -> None:
         """Write the next blocks of the first runs. A run stays only if all of those were stored."""
-        found: list[tuple[Run, HostStore, Claim]] = []
+        found: list[tuple[BlockRun, HostBlocks, BlockRefs]] = []
         events: list[Event] = []
         room = [host.batch for host in self._hosts]
         try:
             while unfinished and room[unfinished[0].group]:
                 run = unfinished.popleft()
                 with self._lock:
-                    store, claim = self._find(run, room[run.group], backlog, events)
-                if claim:
-                    found.append((run, store, claim))
-                    room[run.group] -= len(claim)
+                    source, refs = self._find(run, room[run.group], backlog, events)
+                if refs:
+                    found.append((run, source, refs))
+                    room[run.group] -= len(refs)
             for event in events:
                 _sleep_until(event)
             writes = []
-            for run, store, claim in found:
+            for run, source, refs in found:
                 with self._lock:
-                    blocks = list(map(store.pieces, claim.slots()))
+                    blocks = list(map(source.segments, refs.ids()))
                 keys = stored_keys(run.keys, run.group)
-                writes.append(Write(keys, run.depth, blocks, store.encoding))
+                writes.append(StoreWrite(keys, run.depth, blocks, source.encoding))
             counts = self.store.write(writes) if writes else []
-            for (run, _, claim), count in zip(reversed(found), reversed(counts), strict=True):
+            for (run, _, refs), count in zip(reversed(found), reversed(counts), strict=True):
                 run.depth += count
                 if run.depth > run.end:  # `cut` came too late to stop these blocks.
                     self.store.distrust(list(stored_keys(run.keys, run.group)[run.end : run.depth]))
                     run.depth = run.end
-                if count >= len(claim) and run.depth < run.end:
+                if count >= len(refs) and run.depth < run.end:
                     unfinished.appendleft(run)
         finally:
-            for _, _, claim in found:
-                claim.release()
+            for _, _, refs in found:
+                refs.release()
 
     def _find(
-        self, run: Run, most: int, backlog: Backlog, events: list[Event]
-    ) -> tuple[HostStore, Claim]:
+        self, run: BlockRun, most: int, backlog: Backlog, events: list[Event]
+    ) -> tuple[HostBlocks, BlockRefs]:
         """Host memory with up to `most` of a run's next blocks. Adds to `events` what fills it."""
         host, scratch = self._hosts[run.group], self._scratch[run.group]
         end = min(run.depth + most, run.first if run.depth < run.first else run.end)
         names = ((run.group, run.keys[i]) for i in range(run.depth, end))
         if copies := [backlog.copies[name] for name in takewhile(backlog.copies.get, names)]:
             events += (event for _, event in copies)
-            return scratch, scratch.ledger.claim([slot for slot, _ in copies])
-        claim = host.ledger.claim()
-        if claim.match(run.keys, run.depth, end, early=True) > run.depth:
-            events += claim.arrivals
-            return host, claim
+            return scratch, scratch.manager.new_refs([host_block for host_block, _ in copies])
+        refs = host.manager.new_refs()
+        if refs.match(run.keys, run.depth, end, early=True) > run.depth:
+            events += refs.wait_list
+            return host, refs
         with suppress(NoRoom):
-            claim, arrivals = self._fetch(run.group, run.keys, run.depth, end, scratch)
-            events += arrivals
-        return scratch, claim
+            refs, wait_list = self._fetch(run.group, run.keys, run.depth, end, scratch)
+            events += wait_list
+        return scratch, refs
 
     def _finish(self, backlog: Backlog) -> None:
         for run in backlog.runs.values():
@@ -249,49 +253,26 @@ class Writer:
             self._count_dropped(run)
             if self.store.listener and run.depth:
                 self.store.listener.stored(run.group, run.chain, run.first, run.depth)
-        for claim in backlog.on_host:
-            claim.release()
-        for group, claim in backlog.in_scratch:
-            self._num_copies[group] -= len(claim)
-            claim.release()
+        for refs in backlog.on_host:
+            refs.release()
+        for group, refs in backlog.in_scratch:
+            self._num_copies[group] -= len(refs)
+            refs.release()
 
-    def _count_dropped(self, run: Run) -> None:
+    def _count_dropped(self, run: BlockRun) -> None:
         for i in range(max(run.depth, run.first), run.end):
             if len(self._dropped) < MAX_REMEMBERED:
                 self._dropped.add((run.group, run.keys[i]))
             else:
                 self._num_forgotten += 1
 
-    def _uncount_written(self, run: Run) -> None:
+    def _uncount_written(self, run: BlockRun) -> None:
         """Blocks that were dropped before lie among the run's new ones, or just before those."""
         for i in reversed(range(run.depth)):
             name = run.group, run.keys[i]
             if i < run.first and name not in self._dropped:
                 break
             self._dropped.discard(name)
-
-
-class Writers:
-    """A `Writer` for each store, as one. They share nothing, so a stuck one holds up no other."""
-
-    def __init__(self, writers: Sequence[Writer]) -> None:
-        self._writers = writers
-
-    def add(self, group: int, chains: list[tuple[Keys, int, int]]) -> None:
-        for writer in self._writers:
-            writer.add(group, chains)
-
-    def hold(self, host: Ledger, slots: list[int]) -> None:
-        for writer in self._writers:
-            writer.hold(host.claim(slots))
-
-    def copy(
-        self, group: int, keys: list[bytes], blocks: list[int], stream: Stream, after: list[Event]
-    ) -> Iterator[Event]:
-        """Yields the end of each copy as it is queued, since the next one may raise."""
-        for writer in self._writers:
-            if event := writer.copy(group, keys, blocks, stream, after):
-                yield event
 
 
 def _sleep_until(event: Event) -> None:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core._hold import Gate
+from ..core._hold import StreamGate
 from ..core._stream import Stream
 
 
@@ -19,7 +19,7 @@ def hold(stream: Stream, timeout: float = 10.0) -> Iterator[None]:
         raise TypeError(f"hold takes a Stream, not {type(stream)}; see Device.borrow_stream()")
     if not timeout > 0:
         raise ValueError(f"timeout is {timeout}, but must be above 0 seconds")
-    gate = Gate(stream)
+    gate = StreamGate(stream)
     expired: list[bool] = []
     watchdog = threading.Thread(
         target=lambda: expired.append(gate.open_after(timeout)), name="kvcuda-hold", daemon=True

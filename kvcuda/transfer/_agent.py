@@ -32,7 +32,7 @@ SEGMENTS = {"pinned": 0, "device": 1}  # NIXL's numbers for these kinds of memor
 _environment_lock = threading.Lock()
 
 
-class Place(NamedTuple):
+class NixlAddress(NamedTuple):
     """An address, as NIXL wants it."""
 
     segment: int
@@ -86,7 +86,7 @@ def ucx_environment(loopback: bool) -> Iterator[None]:
 class Agent:
     """It has UCX as its backend, and one registered range. Only one thread may use it."""
 
-    def __init__(self, place: Place, nbytes: int, loopback: bool) -> None:
+    def __init__(self, place: NixlAddress, nbytes: int, loopback: bool) -> None:
         self._library, self.handle = find_nixl()[1], c_void_p()
         name, config = f"kvcuda-{uuid.uuid4().hex}".encode(), _Config(num_workers=1)
         with contextlib.ExitStack() as on_error:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core._threads import Promise
-from ._home import Home
 from ._outgoing import Outgoing, remember
 from ._peer import Outbox, Peer
 from ._protocol import (
@@ -27,7 +26,8 @@ from ._protocol import (
     as_reason,
     decode,
 )
-from ._receiving import ReceivingLeg
+from ._receiving import ReceivingTransfer
+from ._resources import EndpointResources
 from ._transport import Closed, Route
 
 log = logging.getLogger("kvcuda.transfer")
@@ -38,11 +38,11 @@ class Connection(NamedTuple):
 
     peer: Peer
     outgoing: Outgoing
-    incoming: dict[int, ReceivingLeg]  # By serial.
+    incoming: dict[int, ReceivingTransfer]  # By serial.
 
     @property
     def is_idle(self) -> bool:
-        return not (self.incoming or self.outgoing.legs)
+        return not (self.incoming or self.outgoing.transfers)
 
 
 class _Attempt(NamedTuple):
@@ -51,9 +51,9 @@ class _Attempt(NamedTuple):
 
 
 class Connections:
-    def __init__(self, home: Home, on_change: Callable[[], None]) -> None:
-        self._home, self._channel, self._on_change = home, home.channel, on_change
-        self.outbox = Outbox(home.channel)
+    def __init__(self, resources: EndpointResources, on_change: Callable[[], None]) -> None:
+        self._resources, self._channel, self._on_change = resources, resources.channel, on_change
+        self.outbox = Outbox(resources.channel)
         self.by_name: dict[str, Connection] = {}
         self.lost: dict[str, str] = {}  # Why, by name, until that name connects again.
         self.leaving: list[Connection] = []  # Dropped, but a write may still be in flight.
@@ -75,7 +75,7 @@ class Connections:
             answer.set_exception(ConnectionError(error))
             return
         self._dialling[route] = _Attempt(address, answer)
-        self.outbox.post(route, self._home.hello)
+        self.outbox.post(route, self._resources.hello)
 
     def stop_dialling(self, answer: Promise[str], error: Exception) -> None:
         for route, attempt in list(self._dialling.items()):
@@ -83,12 +83,12 @@ class Connections:
                 self._channel.hang_up(route)
                 self._dialling.pop(route).answer.set_exception(error)
 
-    def handle(self, route: Route, arrival: bytes | Closed) -> None:
-        if isinstance(arrival, Closed):
-            self._cut_off(route, arrival.cause)
+    def handle(self, route: Route, delivery: bytes | Closed) -> None:
+        if isinstance(delivery, Closed):
+            self._cut_off(route, delivery.cause)
             return
         try:
-            messages = decode(arrival)
+            messages = decode(delivery)
         except ProtocolError as error:
             self._refuse(route, error)
             return
@@ -110,10 +110,10 @@ class Connections:
             connection.peer.has_said_goodbye = True
             self._cut_off(route, "it was closed")
         elif connection.peer.is_dropped and not isinstance(message, Want | Stop):
-            return  # Those two still settle who has which slots.
+            return  # Those two still settle who has which buffers.
         elif isinstance(message, Ask | Written | Stop):
-            if leg := connection.incoming.get(message.serial):
-                leg.hear(message)
+            if transfer := connection.incoming.get(message.serial):
+                transfer.hear(message)
         elif isinstance(message, Want | Grant | Resend | Verdict):
             connection.outgoing.hear(message)
         else:
@@ -122,7 +122,7 @@ class Connections:
     def _refuse(self, route: Route, error: ProtocolError) -> None:
         connection = self._by_route.get(route)
         if not (connection and connection.peer.is_dropped):
-            log.warning("%r refuses a peer: %s", self._home.hello.name, error)
+            log.warning("%r refuses a peer: %s", self._resources.hello.name, error)
             if not connection:
                 self.outbox.post(route, Refusal(as_reason(error)))
                 self.outbox.flush()
@@ -130,15 +130,17 @@ class Connections:
 
     def _greet(self, route: Route, hello: Hello) -> None:
         peer, known = (
-            Peer(self._home.hello, hello, route, self.outbox),
+            Peer(self._resources.hello, hello, route, self.outbox),
             self.by_name.get(hello.name),
         )
         if not known and len(self.by_name) >= MAX_PEERS:
-            raise ProtocolError(f"{self._home.hello.name!r} has {MAX_PEERS:,} peers, the limit")
+            raise ProtocolError(
+                f"{self._resources.hello.name!r} has {MAX_PEERS:,} peers, the limit"
+            )
         attempt = self._dialling.pop(route, None)
         if not attempt:
-            self.outbox.post(route, self._home.hello)
-        connection = Connection(peer, Outgoing(self._home, peer), {})
+            self.outbox.post(route, self._resources.hello)
+        connection = Connection(peer, Outgoing(self._resources, peer), {})
         if known and known.peer.hello.instance == hello.instance:
             connection = known
             known.peer.routes.append(route)
@@ -146,7 +148,7 @@ class Connections:
             self._drop(known, f"another endpoint named {hello.name!r} has connected")
         self.by_name[hello.name] = self._by_route[route] = connection
         self.lost.pop(hello.name, None)
-        log.info("%r is connected to %r", self._home.hello.name, hello.name)
+        log.info("%r is connected to %r", self._resources.hello.name, hello.name)
         self._on_change()
         if attempt:
             connection.peer.addresses.add(attempt.address)
@@ -162,13 +164,13 @@ class Connections:
         self._end(route, cause)
         if connection := self._by_route.pop(route, None):
             connection.peer.is_cut_off = True
-            for leg in *connection.incoming.values(), *connection.outgoing.legs.values():
-                leg.job.wake()
+            for transfer in *connection.incoming.values(), *connection.outgoing.transfers.values():
+                transfer.session.wake()
 
     def _drop(self, connection: Connection, cause: str) -> None:
         if (peer := connection.peer).is_dropped:
             return
-        log.info("%r has lost %r: %s", self._home.hello.name, peer.name, cause)
+        log.info("%r has lost %r: %s", self._resources.hello.name, peer.name, cause)
         peer.is_dropped = True
         for route in peer.routes:  # It may know of only one, if it has lost the other.
             self.outbox.post(route, Refusal(as_reason(cause)))
@@ -186,14 +188,16 @@ class Connections:
                 self._channel.hang_up(route)
                 self._by_route.pop(route, None)
             if all(card != other.peer.hello.card for other in self._by_route.values()):
-                self._home.wire.forget(card)
+                self._resources.wire.forget(card)
 
     def close(self, error: Exception) -> None:
         for attempt in list(self._dialling.values()):
             self.stop_dialling(attempt.answer, error)
         for connection in *self.by_name.values(), *self.leaving:
-            self._home.staging.is_exposed |= any(leg.grants for leg in connection.incoming.values())
-            if not connection.outgoing.legs:
+            self._resources.staging.is_exposed |= any(
+                transfer.grants for transfer in connection.incoming.values()
+            )
+            if not connection.outgoing.transfers:
                 connection.peer.post(Goodbye())
         self.outbox.flush()
         for held in self.by_name, self.leaving, self._by_route:

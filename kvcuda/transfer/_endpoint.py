@@ -21,29 +21,29 @@ from ..paged._base import BlockCache
 from ..paged._spec import format_of
 from ..prefix._sequence import Sequence
 from ..prefix._setup import Caches, read_caches
-from ._bell import Bell
-from ._content import add_snapshots, copy_states, read_content, read_stream
+from ._doorbell import Doorbell
 from ._engine import Engine
 from ._groups import place_groups
-from ._home import Home
-from ._job import Gate
 from ._local import LocalChannel, LocalWire
 from ._poller import Poller
 from ._protocol import MAX_NAME, MAX_PEERS, is_text
-from ._request import Direction, Request
+from ._resources import EndpointResources
 from ._session import TransferSession, read_timeout
+from ._session_args import Direction, SessionArgs
+from ._session_kv import add_snapshots, copy_states, read_session_kv, read_stream
+from ._session_state import LayerGate
 from ._shard import Shard
-from ._staging import NUM_SLOTS
+from ._staging import NUM_BUFFERS
 from ._transport import Channel, Wire
 
 if TYPE_CHECKING:
     from ..core._integers import Integers
     from ..core._stream import StreamLike
 
-# A parcel costs the host as long as a GPU takes to move tens of MiB, so slots there are larger.
+# A parcel costs the host as long as a GPU takes to move tens of MiB, so buffers there are larger.
 STAGING_BYTES, GPU_STAGING_BYTES = 256 << 20, 1 << 30
 MAX_STAGING_BYTES = 32 << 30
-SLOT_ALIGNMENT = 256
+BUFFER_ALIGNMENT = 256
 LEAST_SECRET_BYTES = 16
 TIMEOUT_SECONDS = 60.0
 
@@ -83,8 +83,8 @@ class Endpoint:
         self._recorder = choose_recorder(recorder, rank)
 
         def start() -> None:
-            self._home = Home(groups, name, model, *openers)
-            self._engine = Engine(self._home, self._recorder)
+            self._resources = EndpointResources(groups, name, model, *openers)
+            self._engine = Engine(self._resources, self._recorder)
             weakref.finalize(self, self._engine.close, wait=False).atexit = False
 
         run_whole(start)
@@ -100,12 +100,12 @@ class Endpoint:
 
     @property
     def name(self) -> str:
-        return self._home.hello.name
+        return self._resources.hello.name
 
     @property
     def address(self) -> str:
         """What another endpoint gives to `connect`."""
-        return self._home.channel.address
+        return self._resources.channel.address
 
     @property
     def peers(self) -> list[str]:
@@ -115,12 +115,12 @@ class Endpoint:
     @property
     def staging(self) -> str:
         """The memory that parcels cross in: "device" or "pinned"."""
-        return self._home.memory
+        return self._resources.memory
 
     @property
     def staging_in_use(self) -> int:
         """Its bytes that transfers hold, or that a silent peer may still write to."""
-        return self._home.staging.bytes_in_use
+        return self._resources.staging.bytes_in_use
 
     @property
     def recorder(self) -> Recorder | None:
@@ -136,7 +136,9 @@ class Endpoint:
             raise TypeError(f"address must be a string, not {type(address)}")
         seconds, connections = read_timeout(timeout), self._engine.connections
         answer = Promise[str]()
-        self._engine.require(partial(connections.dial, self._home.channel.resolve(address), answer))
+        self._engine.require(
+            partial(connections.dial, self._resources.channel.resolve(address), answer)
+        )
         late = TimeoutError(f"nothing at {address} had answered in {timeout} s")
         try:
             answer.wait(seconds)
@@ -166,11 +168,11 @@ class Endpoint:
         holds a sequence's blocks. Those given as ids must be left alone until it has ended.
         """
         if packed:  # Some group must be packable. The others cross as they are.
-            groups = self._home.groups
+            groups = self._resources.groups
             for group in [each for each in groups if each.is_packable] or groups:
                 require_packable(group.cache.spec)
-        request = self._read_request("send", peers, request_id, layerwise, packed, timeout, since)
-        return self._start(request, blocks, num_tokens, 0, stream)
+        args = self._read_args("send", peers, request_id, layerwise, packed, timeout, since)
+        return self._start(args, blocks, num_tokens, 0, stream)
 
     def recv(
         self,
@@ -190,14 +192,14 @@ class Endpoint:
         It starts after what `stream` has queued. A sequence's hit, or else the first `num_cached`
         tokens, are neither sent nor written. With `layerwise`, layers arrive in order.
         """
-        request = self._read_request("recv", peers, request_id, layerwise, False, timeout, since)
-        return self._start(request, blocks, num_tokens, num_cached, stream)
+        args = self._read_args("recv", peers, request_id, layerwise, False, timeout, since)
+        return self._start(args, blocks, num_tokens, num_cached, stream)
 
     def close(self) -> None:
         """Cancel the open sessions, disconnect, and give up the staging."""
         run_whole(self._engine.close)
 
-    def _read_request(
+    def _read_args(
         self,
         direction: Direction,
         peers: str | ListOf[str],
@@ -206,14 +208,14 @@ class Endpoint:
         packed: bool,
         timeout: float | None,
         since: float | None,
-    ) -> Request:
+    ) -> SessionArgs:
         now, seconds = time.monotonic(), read_timeout(timeout)
         if isinstance(request_id, Integral) and not isinstance(request_id, bool):
             request_id = operator.index(request_id)
         elif not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
         _read_name(str(request_id), "request_id")
-        return Request(
+        return SessionArgs(
             direction=direction,
             request_id=request_id,
             peers=self._read_peers(peers),
@@ -236,39 +238,39 @@ class Endpoint:
 
     def _start(
         self,
-        request: Request,
+        args: SessionArgs,
         blocks: Integers | Sequence,
         num_tokens: int | None,
         num_cached: int,
         stream: StreamLike,
     ) -> TransferSession:
-        home, is_send = self._home, request.direction == "send"
-        self._engine.require_room(request)  # Before a sequence takes any block.
-        content = read_content(home, is_send, blocks, num_tokens, num_cached)
+        resources, is_send = self._resources, args.direction == "send"
+        self._engine.require_room(args)  # Before a sequence takes any block.
+        kv = read_session_kv(resources, is_send, blocks, num_tokens, num_cached)
         session = None
         try:
-            queue, held = read_stream(home, content.held, stream), content.held
+            queue, held = read_stream(resources, kv.held, stream), kv.held
             events = [held.event] if held else []
             if not held or queue is not held.stream:
                 events.append(queue.record())
-            ready = tuple(group.layout.num_layers for group in home.groups)
+            ready = tuple(group.layout.num_layers for group in resources.groups)
             if is_send:
-                add_snapshots(home, content)
-                if request.layerwise:
+                add_snapshots(resources, kv)
+                if args.layerwise:
                     ready = (0,) * len(ready)
                 else:
-                    events += copy_states(content, range(len(ready)))
-            job = self._engine.new_job(request, content)
-            job.gates.append(Gate(events, ready))
-            job.owner = self
-            session = TransferSession(self._engine, job, ready)
-            self._engine.start(job)
+                    events += copy_states(kv, range(len(ready)))
+            state = self._engine.new_session(args, kv)
+            state.gates.append(LayerGate(events, ready))
+            state.owner = self
+            session = TransferSession(self._engine, state, ready)
+            self._engine.start(state)
             return session
         except BaseException:
-            if session and self._engine.has_started(job):  # Its caller will get no handle.
+            if session and self._engine.has_started(state):  # Its caller will get no handle.
                 session.cancel("the call that started it was interrupted")
-            elif content.held:
-                content.held.release()
+            elif kv.held:
+                kv.held.release()
             raise
 
 
@@ -284,10 +286,10 @@ def _read_name(text: str, name: str) -> str:
 
 def _read_staging_bytes(caches: ListOf[BlockCache], memory: str, nbytes: int | None) -> int:
     unit, layer_bytes = (
-        NUM_SLOTS * SLOT_ALIGNMENT,
+        NUM_BUFFERS * BUFFER_ALIGNMENT,
         max(format_of(c.spec).layer_bytes for c in caches),
     )
-    least = -(-layer_bytes // SLOT_ALIGNMENT) * unit
+    least = -(-layer_bytes // BUFFER_ALIGNMENT) * unit
     if nbytes is None:
         on_gpu = caches[0].device.ordinal is not None and memory != "pinned"
         whole = sum(cache.num_blocks * cache.spec.block_bytes for cache in caches)
@@ -303,7 +305,7 @@ def _choose_transport(
     device: Device,
     nbytes: int,
     memory: str,
-) -> tuple[Callable[[Bell], Channel], Callable[[Channel, Poller], Wire]]:
+) -> tuple[Callable[[Doorbell], Channel], Callable[[Channel, Poller], Wire]]:
     """What opens its channel, and what opens its wire."""
     if transport == "local":
         if listen is not None or secret is not None:

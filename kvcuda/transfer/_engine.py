@@ -18,13 +18,13 @@ from collections.abc import Callable
 from functools import partial
 
 from ..core._lock import Lock, in_one_step
-from ..metrics._recorder import Recorder
+from ..metrics._recorder import Recorder, watch_transfer
 from ._connections import Connections
-from ._content import Content
-from ._home import Home
-from ._job import Job
 from ._protocol import MAX_SESSIONS, as_reason
-from ._request import Request
+from ._resources import EndpointResources
+from ._session_args import SessionArgs
+from ._session_kv import SessionKV
+from ._session_state import SessionState
 
 IDLE_SECONDS = 60.0
 CLOSE_SECONDS = 1.0  # How long closing waits for writes in flight.
@@ -35,17 +35,17 @@ _open: set[Engine] = set()
 
 
 class Engine:
-    def __init__(self, home: Home, recorder: Recorder | None) -> None:
-        self.home, self._recorder, self._process = home, recorder, os.getpid()
-        self.connections = Connections(home, self._review_all)
+    def __init__(self, resources: EndpointResources, recorder: Recorder | None) -> None:
+        self.resources, self._recorder, self._process = resources, recorder, os.getpid()
+        self.connections = Connections(resources, self._review_all)
         # For the next four. A finalizer may take it at any time.
         self._lock = Lock("Endpoint", reentrant=True)
         self._commands: deque[Callable[[], object]] = deque()
-        self._jobs: dict[Job, None] = {}
-        self._claims: set[tuple[str, str, str]] = set()
+        self._sessions: dict[SessionState, None] = {}
+        self._open_keys: set[tuple[str, str, str]] = set()
         self._closed = ""  # Why.
-        self._woken: dict[Job, None] = {}  # To be stepped in this turn.
-        self._polled: dict[Job, None] = {}  # They wait for the device or the wire.
+        self._woken: dict[SessionState, None] = {}  # To be stepped in this turn.
+        self._polled: dict[SessionState, None] = {}  # They wait for the device or the wire.
         self._next_alarm = self._leave_by = math.inf
         self._thread = threading.Thread(target=self._run, name="kvcuda-transfer", daemon=True)
         _open.add(self)
@@ -64,40 +64,40 @@ class Engine:
         with self._lock:
             if self._closed:
                 return False
-            in_one_step(*along, partial(self._commands.append, command), self.home.bell.ring)
+            in_one_step(*along, partial(self._commands.append, command), self.resources.bell.ring)
             return True
 
     def require(self, command: Callable[[], object]) -> None:
         if not self.tell(command):
             raise ValueError(self._closed)
 
-    def require_room(self, request: Request) -> None:
+    def require_room(self, args: SessionArgs) -> None:
         self.check_process()
         with self._lock:
             if self._closed:
                 raise ValueError(self._closed)
-            for _, _, name in _claims_of(request) & self._claims:
+            for _, _, name in _keys_of(args) & self._open_keys:
                 raise ValueError(
-                    f"request {request.request_id!r} has a {request.direction} open with {name!r}"
+                    f"request {args.request_id!r} has a {args.direction} open with {name!r}"
                 )
-            if len(self._jobs) >= MAX_SESSIONS:
+            if len(self._sessions) >= MAX_SESSIONS:
                 raise RuntimeError(f"the endpoint has {MAX_SESSIONS:,} sessions open, the limit")
 
-    def new_job(self, request: Request, content: Content) -> Job:
-        return Job(request, content, self.home, self.connections.by_name, self._wake)
+    def new_session(self, args: SessionArgs, kv: SessionKV) -> SessionState:
+        return SessionState(args, kv, self.resources, self.connections.by_name, self._wake)
 
-    def start(self, job: Job) -> None:
+    def start(self, session: SessionState) -> None:
         with self._lock:
-            self.require_room(job.request)
+            self.require_room(session.args)
             self.tell(
-                partial(self._admit, job),
-                partial(self._jobs.setdefault, job, None),
-                partial(self._claims.update, _claims_of(job.request)),
-                *([job.content.held.enlist] if job.content.held else []),
+                partial(self._admit, session),
+                partial(self._sessions.setdefault, session, None),
+                partial(self._open_keys.update, _keys_of(session.args)),
+                *([session.kv.held.register] if session.kv.held else []),
             )
 
-    def has_started(self, job: Job) -> bool:
-        return job in self._jobs or job.admitted
+    def has_started(self, session: SessionState) -> bool:
+        return session in self._sessions or session.admitted
 
     def close(self, wait: bool = True) -> None:
         if os.getpid() != self._process:
@@ -106,60 +106,60 @@ class Engine:
         if wait:
             self._thread.join()
 
-    def _open_jobs(self) -> list[Job]:
+    def _open_sessions(self) -> list[SessionState]:
         with self._lock:
-            return list(self._jobs)
+            return list(self._sessions)
 
-    def _wake(self, job: Job) -> None:
-        self._woken[job] = None
+    def _wake(self, session: SessionState) -> None:
+        self._woken[session] = None
 
-    def _admit(self, job: Job) -> None:
-        self._next_alarm = min(self._next_alarm, job.alarm)
-        job.admitted = True
-        self._review(job)
+    def _admit(self, session: SessionState) -> None:
+        self._next_alarm = min(self._next_alarm, session.alarm)
+        session.admitted = True
+        self._review(session)
 
-    def _review(self, job: Job) -> None:
-        """Bring a job up to date with who is connected."""
-        for leg in job.legs:
-            if cause := self.connections.lost.get(leg.name):
-                leg.fail(cause)
-        if job.status == "pending" and not all(leg.attached for leg in job.legs):
-            job.attach()
+    def _review(self, session: SessionState) -> None:
+        """Bring a session up to date with who is connected."""
+        for transfer in session.transfers:
+            if cause := self.connections.lost.get(transfer.name):
+                transfer.fail(cause)
+        if session.status == "pending" and not all(each.attached for each in session.transfers):
+            session.attach()
 
     def _review_all(self) -> None:
-        for job in self._open_jobs():
-            if job.admitted:
-                self._review(job)
+        for session in self._open_sessions():
+            if session.admitted:
+                self._review(session)
 
     def _begin_closing(self) -> None:
         self._leave_by = time.monotonic() + CLOSE_SECONDS
-        for job in self._open_jobs():
-            job.give_up("the endpoint was closed", "cancelled")
+        for session in self._open_sessions():
+            session.abort("the endpoint was closed", "cancelled")
         for connection in self.connections.by_name.values():
-            connection.outgoing.refuse(f"lost {self.home.hello.name!r}: it was closed")
+            connection.outgoing.refuse(f"lost {self.resources.hello.name!r}: it was closed")
 
     def _run(self) -> None:
         try:
             seconds: float | None = IDLE_SECONDS
             while seconds is not None:
-                for route, arrival in self.home.channel.poll(seconds):
-                    self.connections.handle(route, arrival)
+                for route, delivery in self.resources.channel.poll(seconds):
+                    self.connections.handle(route, delivery)
                 seconds = self._take_turn()
         except Exception as error:  # The device has failed, most likely.
-            log.exception("%r has failed", self.home.hello.name)
+            log.exception("%r has failed", self.resources.hello.name)
             with self._lock:
                 self._closed = f"the endpoint has failed: {as_reason(error)}"
             for command in self._commands:  # So that nobody waits for an answer.
                 with contextlib.suppress(Exception):
                     command()
-            for job in self._open_jobs():
-                job.abandon(self._closed)
-                self._end(job)
+            for session in self._open_sessions():
+                session.abandon(self._closed)
+                self._end(session)
         finally:
             self.connections.close(ConnectionError(self._closed))
             self._woken.clear()
             self._polled.clear()
-            self.home.close()
+            self.resources.close()
             _open.discard(self)
 
     def _take_turn(self) -> float | None:
@@ -173,10 +173,10 @@ class Engine:
         while self._woken:
             self._step_woken()
         self.connections.sweep()
-        events = [event for job in self._polled for event in job.awaited()]
-        self.home.poller.watch(events, any(job.is_moving for job in self._polled))
+        events = [event for session in self._polled for event in session.awaited()]
+        self.resources.poller.watch(events, any(session.is_moving for session in self._polled))
         now, wake_at = time.monotonic(), self._next_alarm
-        if self._leave_by < math.inf and not self._jobs:
+        if self._leave_by < math.inf and not self._sessions:
             if self.connections.are_idle or now >= self._leave_by:
                 return None
             wake_at = self._leave_by
@@ -184,43 +184,43 @@ class Engine:
 
     def _step_woken(self) -> None:
         stepping, self._woken = self._woken, {}
-        for job in stepping:
-            job.step()
+        for session in stepping:
+            session.step()
         self.connections.outbox.flush()
-        for job in stepping:
-            if not job.ended and job.can_end:
-                self._end(job)
-            job.notify()
-            if is_waiting := job.is_moving or any(job.awaited()):
-                self._polled[job] = None
+        for session in stepping:
+            if not session.ended and session.can_end:
+                self._end(session)
+            session.notify()
+            if is_waiting := session.is_moving or any(session.awaited()):
+                self._polled[session] = None
             else:
-                self._polled.pop(job, None)
-            if is_waiting and time.monotonic() < job.lingers_until:
-                self._wake(job)
-        self.home.staging.wake_waiting()
+                self._polled.pop(session, None)
+            if is_waiting and time.monotonic() < session.lingers_until:
+                self._wake(session)
+        self.resources.staging.wake_waiting()
 
     def _ring_alarms(self) -> None:
         now, self._next_alarm = time.monotonic(), math.inf
-        for job in self._open_jobs():
-            if job.admitted and job.alarm <= now:
-                job.ring_alarm()
-            self._next_alarm = min(self._next_alarm, job.alarm)
+        for session in self._open_sessions():
+            if session.admitted and session.alarm <= now:
+                session.ring_alarm()
+            self._next_alarm = min(self._next_alarm, session.alarm)
 
-    def _end(self, job: Job) -> None:
-        request = job.request
-        for record in job.make_records():
+    def _end(self, session: SessionState) -> None:
+        args = session.args
+        for record in session.make_records():
             if self._recorder:
-                self._recorder._watch(record)
-        level = logging.INFO if job.reason else logging.DEBUG
-        log.log(level, "%s of %r: %s", request.direction, request.request_id, job.reason or "ok")
+                watch_transfer(self._recorder, record)
+        level = logging.INFO if session.reason else logging.DEBUG
+        log.log(level, "%s of %r: %s", args.direction, args.request_id, session.reason or "ok")
         with self._lock:
-            del self._jobs[job]
-            self._claims -= _claims_of(request)
-        job.end()
+            del self._sessions[session]
+            self._open_keys -= _keys_of(args)
+        session.end()
 
 
-def _claims_of(request: Request) -> set[tuple[str, str, str]]:
-    return {(request.direction, request.key, name) for name in request.peers}
+def _keys_of(args: SessionArgs) -> set[tuple[str, str, str]]:
+    return {(args.direction, args.key, name) for name in args.peers}
 
 
 @atexit.register

@@ -9,9 +9,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from ..offload._packing import is_packable
-from ..offload._parcel import Section
+from ..offload._parcel import CacheSection
 from ..offload._snapshot import Snapshot
-from ..paged._base import BlockCache
+from ..paged._base import BlockCache, fixed_scales_of, planes_of
 from ..paged._spec import CacheSpec, format_of
 from ._protocol import Layout
 from ._shard import Shard, Share
@@ -20,12 +20,12 @@ MAX_SECTIONS = 1024
 SPARE_SNAPSHOTS = 2
 
 
-class Group:
+class EndpointGroup:
     def __init__(self, cache: BlockCache, shard: Shard) -> None:
         spec, block_format = cache.spec, format_of(cache.spec)
         self.cache, self.shard, self.share = cache, shard, Share.of(shard, spec.num_layers)
         self.is_state, self.is_packable = block_format.num_tokens is None, is_packable(spec)
-        self.section = lru_cache(MAX_SECTIONS)(partial(Section, cache._planes))
+        self.section = lru_cache(MAX_SECTIONS)(partial(CacheSection, planes_of(cache)))
         self.digest_scales = lru_cache(MAX_SECTIONS)(partial(_digest_scales, cache, self.share))
         self._snapshots: list[Snapshot] = []
         widths = 0, 0, 0
@@ -40,7 +40,7 @@ class Group:
         try:
             return self._snapshots.pop()
         except IndexError:
-            return Snapshot(self.cache._planes)
+            return Snapshot(planes_of(self.cache))
 
     def give_back(self, snapshot: Snapshot) -> None:
         if len(self._snapshots) < SPARE_SNAPSHOTS:
@@ -55,7 +55,7 @@ def _digest_scales(cache: BlockCache, held: Share, share: Share) -> str:
     digest = hashlib.sha256()
     if not format_of(cache.spec).has_static_scales:
         return ""
-    for scale in cache._fixed_scales.values():
+    for scale in fixed_scales_of(cache).values():
         if scale is None:
             return ""
         whole = np.broadcast_to(scale, tuple(map(len, held)))
@@ -65,7 +65,7 @@ def _digest_scales(cache: BlockCache, held: Share, share: Share) -> str:
 
 def place_groups(
     caches: Sequence[BlockCache], given: Shard | Sequence[Shard] | None
-) -> list[Group]:
+) -> list[EndpointGroup]:
     if given is None or isinstance(given, Shard):
         if given and given.first_layer and len(caches) > 1:
             raise ValueError("each group counts its own layers, so give shard= one for each")
@@ -97,10 +97,12 @@ def _infer_shard(cache: BlockCache, shard: Shard | None, has_others: bool) -> Sh
     return Shard(heads * shard.tp_size, **place)
 
 
-def _place_group(cache: BlockCache, shard: Shard) -> Group:
+def _place_group(cache: BlockCache, shard: Shard) -> EndpointGroup:
     if not isinstance(cache.spec, CacheSpec):  # How ranks split a state is the runtime's affair.
         size, first = shard.tp_size, shard.first_layer
-        return Group(cache, Shard(size, tp_rank=shard.tp_rank, tp_size=size, first_layer=first))
+        return EndpointGroup(
+            cache, Shard(size, tp_rank=shard.tp_rank, tp_size=size, first_layer=first)
+        )
     if len(shard.heads) != (heads := cache.spec.num_kv_heads):
         raise ValueError(f"{shard} holds {len(shard.heads)} heads, but the cache has {heads}")
-    return Group(cache, shard)
+    return EndpointGroup(cache, shard)

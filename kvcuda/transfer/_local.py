@@ -11,8 +11,8 @@ from ..core._device import Device
 from ..core._keep_gil import KeepGil
 from ..core._ndarray import empty, ndarray
 from ..core._stream import Event, Stream
-from ._bell import Bell
-from ._transport import Arrival, Closed, Route
+from ._doorbell import Doorbell
+from ._transport import Closed, Delivery, Route
 
 _channels: dict[str, LocalChannel] = {}
 _stagings: dict[str, ndarray] = {}
@@ -24,9 +24,9 @@ class _Pipe:
 
 
 class LocalChannel:
-    def __init__(self, bell: Bell) -> None:
+    def __init__(self, bell: Doorbell) -> None:
         self.address, self.is_loopback = f"local:{uuid.uuid4().hex}", True
-        self._bell, self._arrivals = bell, deque[Arrival]()
+        self._bell, self._deliveries = bell, deque[Delivery]()
         self._pipes: set[_Pipe] = set()
         _channels[self.address] = self
 
@@ -57,9 +57,9 @@ class LocalChannel:
         if pipe in self._pipes:
             (pipe.listener if pipe.dialler is self else pipe.dialler)._deliver(pipe, data)
 
-    def poll(self, seconds: float) -> list[Arrival]:
+    def poll(self, seconds: float) -> list[Delivery]:
         self._bell.wait(seconds)
-        return [self._arrivals.popleft() for _ in range(len(self._arrivals))]
+        return [self._deliveries.popleft() for _ in range(len(self._deliveries))]
 
     def close(self) -> None:
         del _channels[self.address]
@@ -71,8 +71,8 @@ class LocalChannel:
             end._pipes.discard(pipe)
             end._deliver(pipe, Closed("the connection closed"))
 
-    def _deliver(self, pipe: _Pipe, arrival: bytes | Closed) -> None:
-        self._arrivals.append((pipe, arrival))
+    def _deliver(self, pipe: _Pipe, delivery: bytes | Closed) -> None:
+        self._deliveries.append((pipe, delivery))
         self._bell.ring()
 
 
@@ -82,7 +82,7 @@ def _copier(device: Device) -> Stream:
     return device.stream()
 
 
-class _Copy(NamedTuple):
+class _LocalWrite(NamedTuple):
     event: Event
     is_lost: bool = False
 
@@ -102,7 +102,9 @@ class LocalWire:
         self._last: Event | None = None
         _stagings[self.card] = self.staging
 
-    def write(self, source: ndarray, nbytes: int, after: Event, card: str, offset: int) -> _Copy:
+    def write(
+        self, source: ndarray, nbytes: int, after: Event, card: str, offset: int
+    ) -> _LocalWrite:
         if (staging := _stagings.get(card)) is None:
             raise ConnectionError("the endpoint is closed")
         target, copier = staging[offset : offset + nbytes], _copier(staging.device)
@@ -110,12 +112,12 @@ class LocalWire:
             after.synchronize()
             target.copy_from(source[:nbytes].numpy(), stream=copier)
             copier.synchronize()
-            return _Copy(after)
+            return _LocalWrite(after)
         with KeepGil(copier):
             copier.wait(after)
             target.copy_from(source[:nbytes], stream=copier)
             self._last = copier.record()
-        return _Copy(self._last)
+        return _LocalWrite(self._last)
 
     def forget(self, card: str) -> None:
         """Nothing is kept for a peer."""

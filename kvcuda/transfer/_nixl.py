@@ -7,10 +7,10 @@ import logging
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ..core._device import Device
+from ..core._device import Device, backend_of
 from ..core._ndarray import empty, ndarray
 from ..core._stream import Event
-from ._agent import SEGMENTS, Agent, Place
+from ._agent import SEGMENTS, Agent, NixlAddress
 from ._poller import Poller
 from ._writes import NixlWrite, WriteQueue
 
@@ -31,7 +31,7 @@ def _memories_to_try(device: Device, memory: str) -> list[Memory]:
 
 class _Target(NamedTuple):
     agent: bytes
-    staging: Place
+    staging: NixlAddress
 
 
 class NixlWire:
@@ -59,13 +59,13 @@ class NixlWire:
             self.staging = empty(nbytes, "uint8", device=device, memory=memory)
             self._was_exposed = False
         ordinal = (memory == "device" and device.ordinal) or 0
-        self._place = Place(SEGMENTS[memory], ordinal, self.staging.ptr)
+        self._place = NixlAddress(SEGMENTS[memory], ordinal, self.staging.ptr)
         try:
             self._agent = self._poller.call(partial(Agent, self._place, nbytes, loopback)).result()
         except BaseException:
-            self._give_staging_up(False)
+            self._release_staging(False)
             raise
-        self._writes = WriteQueue(self._agent, device._backend)
+        self._writes = WriteQueue(self._agent, backend_of(device))
         self._poller.call(partial(self._poller.drive, self._writes))
         metadata = base64.b64encode(self._agent.metadata).decode()
         self.card = f"{memory} {ordinal} {self.staging.ptr} {metadata}"
@@ -73,7 +73,7 @@ class NixlWire:
     def _target(self, card: str) -> _Target:
         if card not in self._targets:
             memory, ordinal, address, text = card.split(" ")
-            place = Place(SEGMENTS[memory], int(ordinal), int(address))
+            place = NixlAddress(SEGMENTS[memory], int(ordinal), int(address))
             load = partial(self._agent.load_peer, base64.b64decode(text, validate=True))
             self._targets[card] = _Target(self._poller.call(load).result(), place)
         return self._targets[card]
@@ -83,8 +83,10 @@ class NixlWire:
     ) -> NixlWrite:
         try:
             agent, (segment, ordinal, address) = self._target(card)
-            ours = Place(self._place.segment, self._place.ordinal, source.ptr)
-            write = NixlWrite(ours, Place(segment, ordinal, address + offset), nbytes, agent, after)
+            ours = NixlAddress(self._place.segment, self._place.ordinal, source.ptr)
+            write = NixlWrite(
+                ours, NixlAddress(segment, ordinal, address + offset), nbytes, agent, after
+            )
         except Exception as error:
             raise ConnectionError(f"NIXL could not write: {error}") from None
         self._writes.add(write)
@@ -105,10 +107,10 @@ class NixlWire:
         self._poller.call(self._agent.close).result()
         if is_exposed:
             log.warning("a lost peer may still write to the staging, so it is kept for reuse")
-        self._give_staging_up(is_exposed)
+        self._release_staging(is_exposed)
         del self._writes
 
-    def _give_staging_up(self, is_exposed: bool) -> None:
+    def _release_staging(self, is_exposed: bool) -> None:
         if is_exposed or self._was_exposed:
             self._spares.append(self.staging)
         del self.staging

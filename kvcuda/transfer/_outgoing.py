@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ._home import Home
 from ._peer import Peer
 from ._protocol import MAX_SESSIONS, Grant, ProtocolError, Resend, Stop, Verdict, Want
-from ._sending import SendingLeg, share_of
+from ._resources import EndpointResources
+from ._sending import SendingTransfer, share_of
 
 MAX_REMEMBERED = 16384
 
@@ -23,50 +23,50 @@ def remember(entries: dict[Any, Any], key: object, entry: object) -> None:
 
 
 class Outgoing:
-    def __init__(self, home: Home, peer: Peer) -> None:
-        self._home, self._peer = home, peer
-        self.legs: dict[int, SendingLeg] = {}  # Those that are matched, by serial.
+    def __init__(self, resources: EndpointResources, peer: Peer) -> None:
+        self._resources, self._peer = resources, peer
+        self.transfers: dict[int, SendingTransfer] = {}  # Those that are matched, by serial.
         # Transfers that only one side has started, and those that it has ended too.
-        self._offered: dict[_Key, SendingLeg] = {}
+        self._offered: dict[_Key, SendingTransfer] = {}
         self._wanted: dict[_Key, Want] = {}
         self._withdrawn: dict[_Key, str] = {}
         self._decided: dict[_Key, tuple[Want, Verdict]] = {}
         self._keys: dict[int, _Key] = {}  # Of `_wanted`, by serial.
         self._refusal = ""
 
-    def offer(self, leg: SendingLeg) -> None:
-        leg.attach(self._peer, self._forget)
-        key = leg.job.request.key, leg.index
+    def offer(self, transfer: SendingTransfer) -> None:
+        transfer.attach(self._peer, self._forget)
+        key = transfer.session.args.key, transfer.index
         self._withdrawn.pop(key, None)
         if want := self._wanted.pop(key, None):
             del self._keys[want.serial]
-            self._begin(leg, want)
+            self._begin(transfer, want)
         elif decided := self._decided.pop(key, None):
-            self._begin(leg, decided[0])
-            leg.hear(decided[1])
+            self._begin(transfer, decided[0])
+            transfer.hear(decided[1])
         else:
-            self._offered[key] = leg
+            self._offered[key] = transfer
 
     def hear(self, message: Want | Grant | Resend | Verdict) -> None:
         """A message for a transfer that we have ended has crossed our Stop, and is dropped."""
-        leg = self.legs.get(message.serial)
+        transfer = self.transfers.get(message.serial)
         match message:
             case Want():
                 self._hear_want(message)
-            case Grant() if leg and not leg.reason:
-                leg.take_grants(message.slots)
-            case Resend() if leg and not leg.reason:
-                leg.resend(message.number)
-            case Verdict() if leg:
-                leg.hear(message)
+            case Grant() if transfer and not transfer.reason:
+                transfer.take_grants(message.buffer_mask)
+            case Resend() if transfer and not transfer.reason:
+                transfer.resend(message.number)
+            case Verdict() if transfer:
+                transfer.hear(message)
             case Verdict() if key := self._keys.pop(message.serial, None):
                 want = self._wanted.pop(key)
-                remember(self._decided, key, (want._replace(slots=0), message))
-                if want.slots:
+                remember(self._decided, key, (want._replace(buffer_mask=0), message))
+                if want.buffer_mask:
                     self._peer.post(Stop(want.serial, message.reason, quiet=True))
 
     def refuse(self, reason: str) -> None:
-        """No more sends will come, so give back the slots that the peer grants ahead."""
+        """No more sends will come, so give back the buffers that the peer grants ahead."""
         self._refusal = reason
         for want in self._wanted.values():
             self._peer.post(Stop(want.serial, reason, quiet=True))
@@ -77,17 +77,17 @@ class Outgoing:
         self._require_sound(want)
         key = want.request, want.group
         self._decided.pop(key, None)
-        if leg := self._offered.pop(key, None):
-            self._begin(leg, want)
+        if transfer := self._offered.pop(key, None):
+            self._begin(transfer, want)
         elif reason := self._withdrawn.pop(key, None) or self._refusal:
             self._peer.post(Stop(want.serial, reason, quiet=True))
         else:
             self._wanted[key], self._keys[want.serial] = want, key
 
     def _require_sound(self, want: Want) -> None:
-        groups, serial = self._home.groups, want.serial
+        groups, serial = self._resources.groups, want.serial
         if (
-            serial in self.legs
+            serial in self.transfers
             or serial in self._keys
             or (want.request, want.group) in self._wanted
         ):
@@ -104,13 +104,13 @@ class Outgoing:
         if len(self._wanted) >= MAX_SESSIONS * len(groups):
             raise ProtocolError(f"over {MAX_SESSIONS:,} requests are wanted at once")
 
-    def _begin(self, leg: SendingLeg, want: Want) -> None:
-        self.legs[want.serial] = leg
-        leg.begin(want)
+    def _begin(self, transfer: SendingTransfer, want: Want) -> None:
+        self.transfers[want.serial] = transfer
+        transfer.begin(want)
 
-    def _forget(self, leg: SendingLeg) -> None:
-        if leg.want:
-            del self.legs[leg.want.serial]
+    def _forget(self, transfer: SendingTransfer) -> None:
+        if transfer.want:
+            del self.transfers[transfer.want.serial]
         else:
-            del self._offered[key := (leg.job.request.key, leg.index)]
-            remember(self._withdrawn, key, leg.reason)
+            del self._offered[key := (transfer.session.args.key, transfer.index)]
+            remember(self._withdrawn, key, transfer.reason)

@@ -57,7 +57,7 @@ def _require_match(ours: Hello, theirs: Hello) -> None:
             require(group + field, getattr(own, field), getattr(other, field))
     if theirs.name == ours.name:
         raise ProtocolError(f"both endpoints are named {ours.name!r}")
-    _require_fields(theirs, "name", "slot_bytes")
+    _require_fields(theirs, "name", "buffer_bytes")
 
 
 def _require_fields(message: Hello | Layout, *fields: str) -> None:

@@ -4,14 +4,14 @@ from typing import TypeVar, final
 
 from ..core._backend import Backend
 from ..core._stream import Event
-from ._bell import Bell
+from ._doorbell import Doorbell
 from ._writes import WriteQueue
 
 _T = TypeVar("_T")
 
 @final
 class Poller:
-    def __init__(self, backend: Backend, bell: Bell) -> None: ...
+    def __init__(self, backend: Backend, bell: Doorbell) -> None: ...
     def watch(self, events: list[Event], is_moving: bool) -> None: ...
     def call(self, function: Callable[[], _T]) -> Future[_T]: ...
     def drive(self, writes: WriteQueue | None) -> None: ...

@@ -17,7 +17,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ..core._backend cimport Backend
 from ..core._stream cimport Event
-from ._bell cimport Bell
+from ._doorbell cimport Doorbell
 from ._writes cimport WriteQueue
 
 # A nap is a share of the time since anything happened. While parcels are under way that share is
@@ -39,7 +39,7 @@ cdef class Poller:
     """Its thread starts when it is first needed. Only one other thread may use it."""
 
     cdef Backend backend
-    cdef Bell engine_bell, own_bell
+    cdef Doorbell engine_bell, own_bell
     cdef WriteQueue writes
     cdef object thread, calls
     cdef list events  # Keeps the handles in `watched` from being reused.
@@ -50,8 +50,8 @@ cdef class Poller:
     cdef bint is_moving
     cdef double last_change
 
-    def __cinit__(self, Backend backend not None, Bell bell not None):
-        self.backend, self.engine_bell, self.own_bell = backend, bell, Bell()
+    def __cinit__(self, Backend backend not None, Doorbell bell not None):
+        self.backend, self.engine_bell, self.own_bell = backend, bell, Doorbell()
         self.calls, self.events = deque(), []
 
     def watch(self, list events, bint is_moving):

@@ -5,8 +5,8 @@ Endpoints exchange `Hello`. Then the transfer of one group between two of them g
     receiver: Want        Grant ...  Resend ...  Verdict
     sender:         Ask ...  Written ...
 
-The receiver numbers the transfer, and the other messages carry that `serial`. Sets of staging slots
-are bit masks.
+The receiver numbers the transfer, and the other messages carry that `serial`. Sets of staging
+buffers are bit masks.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Hello(NamedTuple):
     instance: str  # Differs after a restart.
     model: str
     groups: list[Layout]
-    slot_bytes: int
+    buffer_bytes: int
     card: str  # What the wire needs to write to its staging.
 
 
@@ -76,7 +76,7 @@ class Want(NamedTuple):
     scales: str  # A digest, or empty if they are not known.
     prompt: int  # A digest of the tokens, or 0 if they are not known.
     seed: int  # Of the first parcel's checksum. The others count on from it.
-    slots: int  # Granted ahead, so that the first parcels need no Ask.
+    buffer_mask: int  # Granted ahead, so that the first parcels need no Ask.
 
 
 class Ask(NamedTuple):
@@ -88,14 +88,14 @@ class Ask(NamedTuple):
 
 class Grant(NamedTuple):
     serial: int
-    slots: int
+    buffer_mask: int
 
 
 class Written(NamedTuple):
-    """A granted slot holds the parcel of that number. Layers and pieces count within the Want."""
+    """A granted buffer holds the parcel of that number. Layers and pieces count within the Want."""
 
     serial: int
-    slot: int
+    buffer_id: int
     number: int
     first_layer: int
     end_layer: int

@@ -1,8 +1,8 @@
-"""The receiver's side of a transfer: grant slots, unpack what was written, and verify it.
+"""The receiver's side of a transfer: grant buffers, scatter what was written, and verify it.
 
-A peer writes only to staging. So giving up needs no help from it: nothing more is unpacked, and
-its slots are taken back once it has stopped or its connection has closed. If it writes even later,
-the parcel that it hits fails its checksum, and is sent again.
+A peer writes only to staging. So giving up needs no help from it: nothing more is scattered, and
+its buffers are taken back once it has stopped or its connection has closed. If it writes even
+later, the parcel that it hits fails its checksum, and is sent again.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from collections.abc import Iterator
 
 from ..core._stream import Event
 from ..metrics._trace import span
-from ._leg import Cut, Leg, Owner, seed_of
 from ._peer import Peer
+from ._peer_transfer import OwningSession, ParcelExtent, PeerTransfer, seed_of
 from ._protocol import MAX_NUMBER, Ask, Grant, ProtocolError, Resend, Stop, Verdict, Want, Written
-from ._request import Failure
+from ._session_args import Failure
 from ._shard import Share
-from ._staging import AHEAD, Holder, as_mask
+from ._staging import AHEAD, StagingHolder, as_mask
 
 MAX_RESENDS = 3  # Of one parcel.
 
@@ -31,45 +31,55 @@ _serials = itertools.count()
 _seeds = random.Random()  # Not the module's own, which the user may have seeded.
 
 
-class ReceivingLeg(Leg):
-    def __init__(self, job: Owner, name: str, index: int) -> None:
-        super().__init__(job, name, index)
-        self.grants: set[int] = set()  # The slots that the peer may write to.
+class ReceivingTransfer(PeerTransfer):
+    def __init__(self, session: OwningSession, name: str, index: int) -> None:
+        super().__init__(session, name, index)
+        self.grants: set[int] = set()  # The buffers that the peer may write to.
         self.first_token = self.part.first_token
         self._has_heard = False
         self._num_asked = self._num_granted = self._num_written = 0
-        self._landed: deque[tuple[Cut, Written]] = deque()  # They wait for the user's stream.
-        self._unpacking: deque[tuple[Cut, Written]] = deque()
+        self._landed: deque[tuple[ParcelExtent, Written]] = (
+            deque()
+        )  # They wait for the user's stream.
+        self._scattering: deque[tuple[ParcelExtent, Written]] = deque()
         # Parcels come band by band of layers, and in each band in order of tokens.
-        self._last_written = self._last_valid = Cut(-1, range(0), range(0))
-        self._verified: dict[int, Cut] = {}  # Those that follow one which is not.
-        self._damaged: dict[int, Cut] = {}
+        self._last_written = self._last_valid = ParcelExtent(-1, range(0), range(0))
+        self._verified: dict[int, ParcelExtent] = {}  # Those that follow one which is not.
+        self._damaged: dict[int, ParcelExtent] = {}
         self._resends = Counter[int]()
         self._ignored: tuple[object, Failure] | None = (
             None  # A failure that came too late to count.
         )
 
-    def attach(self, peer: Peer, legs: dict[int, ReceivingLeg], share: Share) -> None:
-        """`legs` are the peer's, by serial. This one stays there until its slots are back."""
-        request, content, self.peer = self.job.request, self.job.content, peer
+    def attach(self, peer: Peer, transfers: dict[int, ReceivingTransfer], share: Share) -> None:
+        """`transfers` are the peer's, by serial. It stays there until its buffers are back."""
+        args, kv, self.peer = self.session.args, self.session.kv, peer
         their_size = peer.hello.groups[self.index].block_size  # They keep a window in those blocks.
         if self.part.live_token > self.first_token:
             self.first_token = max(
                 self.first_token, self.part.live_token // their_size * their_size
             )
         self._lay_out(share, self.first_token)
-        self._serial, self._seed, self._legs = next(_serials), _seeds.getrandbits(32), legs
-        self._holder, self.attached, legs[self._serial] = Holder(peer, False), True, self
+        self._serial, self._seed, self._transfers = (
+            next(_serials),
+            _seeds.getrandbits(32),
+            transfers,
+        )
+        self._holder, self.attached, transfers[self._serial] = (
+            StagingHolder(peer, False),
+            True,
+            self,
+        )
         layers, heads = self.share
         extent = layers.start, layers.stop, heads.start, heads.stop
-        tokens = self.first_token, content.num_tokens
+        tokens = self.first_token, kv.num_tokens
         scales = self.group.digest_scales(self.share) if self.nbytes else ""
-        ahead = 0 if self.reason else self._grant(AHEAD, -(-self.nbytes // self._slot_bytes))
-        what = self._serial, request.key, self.index, *extent, *tokens, request.layerwise
-        peer.post(Want(*what, scales, content.prompt, self._seed, ahead))
+        ahead = 0 if self.reason else self._grant(AHEAD, -(-self.nbytes // self._buffer_bytes))
+        what = self._serial, args.key, self.index, *extent, *tokens, args.layerwise
+        peer.post(Want(*what, scales, kv.prompt, self._seed, ahead))
 
     def hear(self, message: Ask | Written | Stop) -> None:
-        self.job.wake()
+        self.session.wake()
         match message:
             case Stop():
                 self.fail(f"{self.name!r} gave up: {message.reason}")
@@ -86,45 +96,45 @@ class ReceivingLeg(Leg):
                 if self.grants:
                     self._note_start()
             case Written() if not self.reason:
-                cut = self._read_cut(message)
-                self.grants.remove(message.slot)
+                parcel = self._read_parcel(message)
+                self.grants.remove(message.buffer_id)
                 self._num_written += 1
-                self._landed.append((cut, message))
-                self._unpack_landed()  # Now, so that a Stop right behind it does not waste it.
+                self._landed.append((parcel, message))
+                self._scatter_landed()  # Now, so that a Stop right behind it does not waste it.
 
-    def _read_cut(self, written: Written) -> Cut:
+    def _read_parcel(self, written: Written) -> ParcelExtent:
         band = range(written.first_layer, written.end_layer)
-        cut = Cut(written.number, band, range(written.first_piece, written.end_piece))
-        if written.slot not in self.grants:
-            raise ProtocolError("a parcel was written with no slot granted")
-        is_resent = self._damaged.get(cut.number) == cut
-        if not (is_resent or self._is_next(cut)):
+        parcel = ParcelExtent(written.number, band, range(written.first_piece, written.end_piece))
+        if written.buffer_id not in self.grants:
+            raise ProtocolError("a parcel was written with no buffer granted")
+        is_resent = self._damaged.get(parcel.number) == parcel
+        if not (is_resent or self._is_next(parcel)):
             raise ProtocolError(f"a parcel is out of order or out of range: {written}")
-        if written.nbytes > self.staging.slot_bytes:
-            raise ProtocolError(f"a parcel has {written.nbytes:,} bytes, more than a slot")
-        least, most = self.pieces.section.sizes(len(band), len(cut.pieces), written.packed)
+        if written.nbytes > self.staging.buffer_bytes:
+            raise ProtocolError(f"a parcel has {written.nbytes:,} bytes, more than a buffer")
+        least, most = self.pieces.section.sizes(len(band), len(parcel.pieces), written.packed)
         if not least <= written.nbytes <= most or written.packed > self.group.is_packable:
             raise ProtocolError(f"a parcel is malformed: {written}")
         if is_resent:
-            del self._damaged[cut.number]
+            del self._damaged[parcel.number]
         else:
-            self._last_written = cut
-        return cut
+            self._last_written = parcel
+        return parcel
 
-    def _is_next(self, cut: Cut) -> bool:
+    def _is_next(self, parcel: ParcelExtent) -> bool:
         last = self._last_written
         first = last.pieces.stop % len(self.pieces)
         return (
-            cut.number == last.number + 1
+            parcel.number == last.number + 1
             and self._layers_of(last)
-            == cut.layers.start
-            < cut.layers.stop
+            == parcel.layers.start
+            < parcel.layers.stop
             <= len(self.share.layers)
-            and first == cut.pieces.start < cut.pieces.stop <= len(self.pieces)
-            and (not first or cut.layers == last.layers)
+            and first == parcel.pieces.start < parcel.pieces.stop <= len(self.pieces)
+            and (not first or parcel.layers == last.layers)
         )
 
-    def _layers_of(self, last: Cut) -> int:
+    def _layers_of(self, last: ParcelExtent) -> int:
         """How many layers are whole, with the parcels up to this one."""
         is_whole = not last.pieces or last.pieces.stop == len(self.pieces)
         return last.layers.stop if is_whole else last.layers.start
@@ -135,12 +145,12 @@ class ReceivingLeg(Leg):
 
     def valid_tokens(self) -> int:
         """How many of the request's first tokens lack nothing from this peer."""
-        content, last = self.job.content, self._last_valid
+        kv, last = self.session.kv, self._last_valid
         if self._layers_of(last) == len(self.share.layers):
-            return content.num_tokens
+            return kv.num_tokens
         if last.layers.stop == len(self.share.layers) and self.part.is_chain:
             return self.first_token + last.pieces.stop * self.piece_tokens
-        return content.num_cached
+        return kv.num_cached
 
     @property
     def is_certain(self) -> bool:
@@ -150,110 +160,110 @@ class ReceivingLeg(Leg):
     def fail(self, cause: object, status: Failure = "failed") -> None:
         super().fail(cause, status)
         self._ignored = self._ignored or (cause, status)
-        self.job.wake()
+        self.session.wake()
 
-    def give_up(self, reason: str) -> None:
+    def stop(self, reason: str) -> None:
         self.reason = reason
         while self._landed:
-            self.staging.give_back(self._landed.pop()[1].slot)
+            self.staging.give_back(self._landed.pop()[1].buffer_id)
         if self.attached:
-            self.staging.stop_waiting(self._holder, self.job.wake)
+            self.staging.stop_waiting(self._holder, self.session.wake)
             self.peer.post(Verdict(self._serial, reason))
 
     @property
     def holdup(self) -> str:
         if self._num_asked > self._num_granted and not self.is_moving:
-            return "waits for a staging slot here"
+            return "waits for a staging buffer here"
         return "" if self._num_asked else "has no matching send, or nothing ready"
 
     @property
     def is_moving(self) -> bool:
-        return bool(self._unpacking or (self.grants and self._num_asked > self._num_written))
+        return bool(self._scattering or (self.grants and self._num_asked > self._num_written))
 
     def block_work(self) -> Iterator[Event]:
-        return (self.staging.slots[written.slot].event for _, written in self._unpacking)
+        return (self.staging.buffers[written.buffer_id].event for _, written in self._scattering)
 
     def step(self) -> None:
-        if not self.attached or self._serial not in self._legs:
+        if not self.attached or self._serial not in self._transfers:
             return
         self._verify()
-        self._unpack_landed()
-        if self.job.layers_ready[self.index] and not (self.reason or self.is_certain):
+        self._scatter_landed()
+        if self.session.layers_ready[self.index] and not (self.reason or self.is_certain):
             self._grant_asked()
-        if self.is_certain and not (self.reason or self._landed or self._unpacking):
+        if self.is_certain and not (self.reason or self._landed or self._scattering):
             self._succeed()
         if self.peer.is_cut_off:
             self._reclaim(is_exposed=not self.peer.has_said_goodbye)
-        if (self.reason or self.succeeded) and not (self.grants or self._unpacking):
-            del self._legs[self._serial]
+        if (self.reason or self.succeeded) and not (self.grants or self._scattering):
+            del self._transfers[self._serial]
 
-    def _grant(self, holder: Holder, most: int) -> int:
-        slots = self.staging.take(holder, most)
-        self.grants.update(slots)
-        self._num_granted += len(slots)
-        return as_mask(slots)
+    def _grant(self, holder: StagingHolder, most: int) -> int:
+        buffer_ids = self.staging.take(holder, most)
+        self.grants.update(buffer_ids)
+        self._num_granted += len(buffer_ids)
+        return as_mask(buffer_ids)
 
     def _grant_asked(self) -> None:
         if mask := self._grant(self._holder, self._num_asked - self._num_granted):
             self._note_start()
             self.peer.post(Grant(self._serial, mask))
         if self._num_asked > self._num_granted:
-            self.staging.wait(self._holder, self.job.wake)
+            self.staging.wait(self._holder, self.session.wake)
 
-    def _unpack_landed(self) -> None:
-        while self._landed and self.job.layers_ready[self.index]:
-            self._unpack(*self._landed.popleft())
+    def _scatter_landed(self) -> None:
+        while self._landed and self.session.layers_ready[self.index]:
+            self._scatter(*self._landed.popleft())
 
-    def _unpack(self, cut: Cut, written: Written) -> None:
-        layers, seed = self._in_cache(cut.layers), seed_of(self._seed, cut)
+    def _scatter(self, parcel: ParcelExtent, written: Written) -> None:
+        layers, seed = self._in_cache(parcel.layers), seed_of(self._seed, parcel)
         try:
             with span("transfer.unpack"):
-                self.staging.slots[written.slot].unpack(
-                    self.pieces, cut.pieces, layers, seed, written.packed, written.nbytes
+                self.staging.buffers[written.buffer_id].scatter(
+                    self.pieces, parcel.pieces, layers, seed, written.packed, written.nbytes
                 )
         except Exception as error:
-            self.staging.give_back(written.slot)
-            self._damaged[cut.number] = cut
-            self.job.fail(error)
+            self.staging.give_back(written.buffer_id)
+            self._damaged[parcel.number] = parcel
+            self.session.fail(error)
             return
-        self._unpacking.append((cut, written))
+        self._scattering.append((parcel, written))
         self.link_bytes += written.nbytes
         if self.is_certain and not self._landed:
             self._linger()
 
     def _verify(self) -> None:
-        while self._unpacking:
-            cut, written = self._unpacking[0]
-            if not (buffer := self.staging.slots[written.slot]).event.done():
+        while self._scattering:
+            parcel, written = self._scattering[0]
+            if not (buffer := self.staging.buffers[written.buffer_id]).event.done():
                 return
-            self._unpacking.popleft()
-            self.staging.give_back(written.slot)
+            self._scattering.popleft()
+            self.staging.give_back(written.buffer_id)
             if buffer.checksum & MAX_NUMBER != written.checksum:
-                self._ask_again(cut)
+                self._ask_again(parcel)
                 continue
-            self._verified[cut.number] = cut
+            self._verified[parcel.number] = parcel
             while following := self._verified.pop(self._last_valid.number + 1, None):
                 self._last_valid = following
 
-    def _ask_again(self, cut: Cut) -> None:
-        request = self.job.request.request_id
-        log.warning("a parcel of request %r from %r failed its checksum", request, self.name)
-        self._damaged[cut.number] = cut
+    def _ask_again(self, parcel: ParcelExtent) -> None:
+        request_id = self.session.args.request_id
+        log.warning("a parcel of request %r from %r failed its checksum", request_id, self.name)
+        self._damaged[parcel.number] = parcel
         if self._ignored:
-            self.job.fail(*self._ignored)
-        elif self._resends[cut.number] == MAX_RESENDS:
-            self.job.fail(
+            self.session.fail(*self._ignored)
+        elif self._resends[parcel.number] == MAX_RESENDS:
+            self.session.fail(
                 f"a parcel from {self.name!r} failed its checksum {MAX_RESENDS + 1} times"
             )
         elif not self.reason:
-            self._resends[cut.number] += 1
+            self._resends[parcel.number] += 1
             self._num_asked += 1
-            self.peer.post(Resend(self._serial, cut.number))
+            self.peer.post(Resend(self._serial, parcel.number))
 
     def _succeed(self) -> None:
         """A full hit waits for its send, which the sender could not tell from a new request's."""
-        content = self.job.content
-        is_alone = content.num_cached == content.num_tokens and not self._has_heard
+        kv = self.session.kv
+        is_alone = kv.num_cached == kv.num_tokens and not self._has_heard
         if is_alone and not self._ignored:
             return
         self.succeeded = time.monotonic()

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from ..core._integers import read_int
 from ..metrics._record import TransferRecord
-from ._content import copy_states, read_stream
 from ._engine import Engine
-from ._job import Gate, Job
 from ._protocol import as_reason
+from ._session_kv import copy_states, read_stream
+from ._session_state import LayerGate, SessionState
 
 if TYPE_CHECKING:
     from ..core._stream import StreamLike
@@ -37,40 +37,40 @@ class TransferError(RuntimeError):
 class TransferSession:
     """What `Endpoint.send` and `Endpoint.recv` return. It goes on whether or not it is polled."""
 
-    def __init__(self, engine: Engine, job: Job, published: tuple[int, ...]) -> None:
-        self._engine, self._job, self._published = engine, job, published
+    def __init__(self, engine: Engine, state: SessionState, published: tuple[int, ...]) -> None:
+        self._engine, self._state, self._published = engine, state, published
 
     def __repr__(self) -> str:
-        job = self._job
-        status = job.status if job.ended else "pending"
-        return f"TransferSession({job.request.direction}, {job.request.request_id!r}, {status})"
+        state = self._state
+        status = state.status if state.ended else "pending"
+        return f"TransferSession({state.args.direction}, {state.args.request_id!r}, {status})"
 
     def publish(self, num_layers: int, *, stream: StreamLike = None, group: int = 0) -> None:
         """For a layer-wise send: the KV of a group's first `num_layers` is queued on `stream`."""
-        job, published = self._job, list(self._published)
-        if job.request.direction != "send" or not job.request.layerwise:
+        state, published = self._state, list(self._published)
+        if state.args.direction != "send" or not state.args.layerwise:
             raise ValueError("publish() is for a send with layerwise=True")
         group, total = self._read_group(group)
         before = published[group]
         published[group] = read_int(num_layers, "num_layers", before, total)
-        events = [read_stream(job.home, job.content.held, stream).record()]
+        events = [read_stream(state.resources, state.kv.held, stream).record()]
         if before < published[group] == total:
-            events += copy_states(job.content, [group])
-        gate = Gate(events, tuple(published))
+            events += copy_states(state.kv, [group])
+        gate = LayerGate(events, tuple(published))
         note = partial(setattr, self, "_published", gate.layers)
-        if not self._engine.tell(partial(job.add_gate, gate), note):
+        if not self._engine.tell(partial(state.add_gate, gate), note):
             note()
 
-    def layer(self, layer: int, *, group: int = 0) -> Arrival:
+    def layer(self, layer: int, *, group: int = 0) -> LayerArrival:
         """One layer of a receive, for a stream to wait for."""
-        if self._job.request.direction != "recv":
+        if self._state.args.direction != "recv":
             raise ValueError("layer() is for a receive")
         group, total = self._read_group(group)
-        return Arrival(self, group, read_int(layer, "layer", 0, total - 1))
+        return LayerArrival(self, group, read_int(layer, "layer", 0, total - 1))
 
     def done(self) -> bool:
         """Whether it has ended, with success or not. Never blocks."""
-        return self._job.ended
+        return self._state.ended
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until it has ended, and raise its TransferError if it has one.
@@ -78,7 +78,7 @@ class TransferSession:
         After `timeout` seconds, raise TimeoutError; the session goes on.
         """
         if not self._block(self.done, read_timeout(timeout)):
-            raise TimeoutError(f"the {self._job.request.direction} had not ended in {timeout} s")
+            raise TimeoutError(f"the {self._state.args.direction} had not ended in {timeout} s")
         if error := self.error:
             raise error
 
@@ -89,55 +89,57 @@ class TransferSession:
         """
         if not isinstance(reason, str):
             raise TypeError(f"reason must be a string, not {type(reason)}")
-        self._engine.tell(partial(self._job.give_up, as_reason(reason), "cancelled"))
+        self._engine.tell(partial(self._state.abort, as_reason(reason), "cancelled"))
         self._block(self.done, math.inf)
 
     @property
     def error(self) -> TransferError | None:
         """None unless it has ended without success."""
-        job = self._job
-        if not (job.ended and job.reason):
+        state = self._state
+        if not (state.ended and state.reason):
             return None
-        blocks = job.invalid_blocks()
-        what = f"{job.request.direction} of request {job.request.request_id!r}"
+        blocks = state.invalid_blocks()
+        what = f"{state.args.direction} of request {state.args.request_id!r}"
         advice = f"; recompute its last {len(blocks)} blocks" if blocks else ""
-        return TransferError(f"{what}: {job.reason}{advice}", job.status, blocks)
+        return TransferError(f"{what}: {state.reason}{advice}", state.status, blocks)
 
     @property
     def records(self) -> list[TransferRecord]:
         """One for each peer, in the order of the call. They are "pending" until it has ended."""
-        job = self._job
-        if job.ended:
-            return list(job.records)
-        what = job.request.request_id, job.request.direction
-        return [TransferRecord(*what, name, job.count_bytes(name)) for name in job.request.peers]
+        state = self._state
+        if state.ended:
+            return list(state.records)
+        what = state.args.request_id, state.args.direction
+        return [TransferRecord(*what, name, state.count_bytes(name)) for name in state.args.peers]
 
     def _read_group(self, group: int) -> tuple[int, int]:
         """Its number, and how many layers it has."""
-        groups = self._job.home.groups
+        groups = self._state.resources.groups
         group = read_int(group, "group", 0, len(groups) - 1)
         return group, groups[group].layout.num_layers
 
     def _block(self, until: Callable[[], bool], seconds: float) -> bool:
         self._engine.check_process()
-        return self._job.changed.wait_for(until, seconds)
+        return self._state.changed.wait_for(until, seconds)
 
     def _event_for_stream(self) -> None:
         """KV is valid only once the host has seen its checksums, so a stream needs no event."""
         self.wait()
 
 
-class Arrival:
+class LayerArrival:
     """`stream.wait(arrival)` blocks the host until that layer has been verified, or raises."""
 
     def __init__(self, session: TransferSession, group: int, layer: int) -> None:
         self._session, self._group, self._layer = session, group, layer
 
     def _event_for_stream(self) -> None:
-        job = self._session._job
-        self._session._block(lambda: job.ended or job.has_layer(self._group, self._layer), math.inf)
+        state = self._session._state
+        self._session._block(
+            lambda: state.ended or state.has_layer(self._group, self._layer), math.inf
+        )
         # After the last layer, the caller counts on the session having ended.
-        if job.reason or job.valid_tokens() == job.content.num_tokens:
+        if state.reason or state.valid_tokens() == state.kv.num_tokens:
             self._session.wait()
 
 

@@ -1,4 +1,4 @@
-"""An endpoint's staging, in slots, shared so that stuck peers cannot take it all."""
+"""An endpoint's staging buffers, shared so that stuck peers cannot take them all."""
 
 from __future__ import annotations
 
@@ -9,61 +9,61 @@ from typing import NamedTuple
 from ..core._ndarray import ndarray
 from ..offload._parcel import ParcelBuffer
 
-NUM_SLOTS = 32
+NUM_BUFFERS = 32
 WINDOW = 8  # The most that one holder has.
-FIRST_ONLY = 15  # The last free slots are for peers that hold none, so that none is starved.
+FIRST_ONLY = 15  # The last free buffers are for peers that hold none, so that none is starved.
 SENDING_ONLY = 2  # Or two endpoints could grant each other all, and have none left to send from.
 
 
-class Holder(NamedTuple):
+class StagingHolder(NamedTuple):
     peer: Hashable
     is_sending: bool
 
 
-# Holds the slots that are granted before a sender asks. They count against no peer, since a
+# Holds the buffers that are granted before a sender asks. They count against no peer, since a
 # session that is not ready would otherwise hold up the peer's others.
-AHEAD = Holder(None, False)
+AHEAD = StagingHolder(None, False)
 
 
-def as_mask(slots: Iterable[int]) -> int:
-    return sum(1 << slot for slot in slots)
+def as_mask(buffer_ids: Iterable[int]) -> int:
+    return sum(1 << buffer_id for buffer_id in buffer_ids)
 
 
 def from_mask(mask: int) -> list[int]:
-    return [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
+    return [buffer_id for buffer_id in range(mask.bit_length()) if mask >> buffer_id & 1]
 
 
 class Staging:
     def __init__(self, memory: ndarray) -> None:
-        self.slot_bytes = len(memory) // NUM_SLOTS
-        self.slots = list(map(ParcelBuffer, memory.reshape(NUM_SLOTS, -1)))
-        self.is_exposed = False  # Whether a slot was taken back from a peer that may yet write.
-        self._free = list(range(NUM_SLOTS))
-        self._held: dict[Holder, int] = {}
-        self._holders: dict[int, Holder] = {}
-        self._waiting: dict[Holder, OrderedDict[Callable[[], None], None]] = {}
+        self.buffer_bytes = len(memory) // NUM_BUFFERS
+        self.buffers = list(map(ParcelBuffer, memory.reshape(NUM_BUFFERS, -1)))
+        self.is_exposed = False  # Whether a buffer was taken back from a peer that may yet write.
+        self._free = list(range(NUM_BUFFERS))
+        self._held: dict[StagingHolder, int] = {}
+        self._holders: dict[int, StagingHolder] = {}
+        self._waiting: dict[StagingHolder, OrderedDict[Callable[[], None], None]] = {}
 
     @property
     def bytes_in_use(self) -> int:
-        return len(self._holders) * self.slot_bytes
+        return len(self._holders) * self.buffer_bytes
 
-    def _has_room(self, holder: Holder) -> bool:
+    def _has_room(self, holder: StagingHolder) -> bool:
         held = self._held.get(holder, 0)
         kept = FIRST_ONLY if held or holder is AHEAD else 0 if holder.is_sending else SENDING_ONLY
         return held < WINDOW and len(self._free) > kept
 
-    def take(self, holder: Holder, most: int) -> list[int]:
+    def take(self, holder: StagingHolder, most: int) -> list[int]:
         taken: list[int] = []
         while len(taken) < most and self._has_room(holder):
-            taken.append(slot := self._free.pop())
-            self._held[holder], self._holders[slot] = self._held.get(holder, 0) + 1, holder
+            taken.append(buffer_id := self._free.pop())
+            self._held[holder], self._holders[buffer_id] = self._held.get(holder, 0) + 1, holder
         return taken
 
-    def wait(self, holder: Holder, wake: Callable[[], None]) -> None:
+    def wait(self, holder: StagingHolder, wake: Callable[[], None]) -> None:
         """Join the holder's line of sessions. There may be thousands, too many to poll."""
         self._waiting.setdefault(holder, OrderedDict())[wake] = None
 
-    def stop_waiting(self, holder: Holder, wake: Callable[[], None]) -> None:
+    def stop_waiting(self, holder: StagingHolder, wake: Callable[[], None]) -> None:
         if line := self._waiting.get(holder):
             line.pop(wake, None)
             if not line:
@@ -75,14 +75,14 @@ class Staging:
             self.stop_waiting(holder, wake := next(iter(self._waiting[holder])))
             wake()
 
-    def give_back(self, slot: int) -> None:
-        holder = self._holders.pop(slot)
-        self._free.append(slot)
+    def give_back(self, buffer_id: int) -> None:
+        holder = self._holders.pop(buffer_id)
+        self._free.append(buffer_id)
         self._held[holder] -= 1
         if not self._held[holder]:
             del self._held[holder]
 
     def close(self) -> None:
-        self.slots.clear()
+        self.buffers.clear()
         self._holders.clear()
         self._waiting.clear()

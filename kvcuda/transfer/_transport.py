@@ -17,12 +17,12 @@ Route = Hashable  # One connection.
 
 
 class Closed(NamedTuple):
-    """A route's last arrival. Silence never causes it, since a silent peer may yet write."""
+    """A route's last delivery. Silence never causes it, since a silent peer may yet write."""
 
     cause: str
 
 
-Arrival = tuple[Route, bytes | Closed]
+Delivery = tuple[Route, bytes | Closed]
 
 
 class Channel(Protocol):
@@ -42,13 +42,13 @@ class Channel(Protocol):
     def post(self, route: Route, data: bytes) -> None:
         """Never blocks. What a closed route cannot take is dropped."""
 
-    def poll(self, seconds: float) -> list[Arrival]:
+    def poll(self, seconds: float) -> list[Delivery]:
         """What has arrived, after waiting at most so long for that or for the engine's bell."""
 
     def close(self) -> None: ...
 
 
-class Write(Protocol):
+class WireWrite(Protocol):
     @property
     def event(self) -> Event | None:
         """What it ends with, unless the wire rings the engine's bell by itself."""
@@ -69,7 +69,9 @@ class Wire(Protocol):
     staging: ndarray
     card: str
 
-    def write(self, source: ndarray, nbytes: int, after: Event, card: str, offset: int) -> Write:
+    def write(
+        self, source: ndarray, nbytes: int, after: Event, card: str, offset: int
+    ) -> WireWrite:
         """It starts once `after` has completed. Raises ConnectionError if it never can."""
 
     def forget(self, card: str) -> None:

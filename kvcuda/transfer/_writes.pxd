@@ -9,7 +9,7 @@ from ..core._backend cimport Backend
 from ..core._stream cimport Event
 
 
-cdef struct Place:
+cdef struct RawAddress:
     int segment
     uint64_t ordinal
     uintptr_t address
@@ -35,7 +35,7 @@ cdef struct Functions:
 
 @cython.final
 cdef class NixlWrite:
-    cdef Place source, target
+    cdef RawAddress source, target
     cdef size_t nbytes
     cdef readonly bytes peer
     cdef const char* peer_text

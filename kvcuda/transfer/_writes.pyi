@@ -2,12 +2,12 @@ from typing import final
 
 from ..core._backend import Backend
 from ..core._stream import Event
-from ._agent import Agent, Place
+from ._agent import Agent, NixlAddress
 
 @final
 class NixlWrite:
     def __init__(
-        self, source: Place, target: Place, nbytes: int, peer: bytes, after: Event
+        self, source: NixlAddress, target: NixlAddress, nbytes: int, peer: bytes, after: Event
     ) -> None: ...
     @property
     def peer(self) -> bytes: ...

@@ -113,7 +113,7 @@ cdef class WriteQueue:
         """NIXL refuses a range that the peer has not registered."""
         cdef void* ours = NULL
         cdef void* theirs = NULL
-        cdef Place source = (<NixlWrite>write).source, target = (<NixlWrite>write).target
+        cdef RawAddress source = (<NixlWrite>write).source, target = (<NixlWrite>write).target
         cdef size_t nbytes = (<NixlWrite>write).nbytes
         cdef void** request = &(<NixlWrite>write).request
         cdef const char* peer = (<NixlWrite>write).peer_text

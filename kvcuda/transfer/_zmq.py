@@ -19,9 +19,9 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from ._bell import Bell
+from ._doorbell import Doorbell
 from ._protocol import MAX_FRAME_BYTES, MAX_PEERS
-from ._transport import Arrival, Closed, Route
+from ._transport import Closed, Delivery, Route
 
 Socket = zmq.Socket[bytes]
 
@@ -73,7 +73,7 @@ def _url(host: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> str:
     return f"tcp://[{host}]:{port}" if host.version == 6 else f"tcp://{host}:{port}"
 
 
-class _Keys:
+class _CurveKeys:
     """Everyone with the secret has the same pair, and accepts no other."""
 
     def __init__(self, secret: bytes) -> None:
@@ -88,10 +88,10 @@ class _Keys:
 class ZmqChannel:
     """A dialled route is its DEALER socket; any other is the listening ROUTER's name for it."""
 
-    def __init__(self, listen: str, secret: bytes, bell: Bell) -> None:
+    def __init__(self, listen: str, secret: bytes, bell: Doorbell) -> None:
         host, port = locate(listen, "listen")
         self.is_loopback = host.is_loopback
-        self._keys, self._poller = _Keys(secret), zmq.Poller()
+        self._keys, self._poller = _CurveKeys(secret), zmq.Poller()
         self._monitors: dict[Socket, Socket] = {}  # By dialled socket.
         self._proved: set[Socket] = set()
         self._callers: set[bytes] = set()
@@ -163,37 +163,37 @@ class ZmqChannel:
         elif route in self._monitors:
             _send(cast(Socket, route), data, _NOW)
 
-    def poll(self, seconds: float) -> list[Arrival]:
+    def poll(self, seconds: float) -> list[Delivery]:
         if (now := time.monotonic()) >= self._next_ping:
             self._next_ping = now + PING_SECONDS
             for route in *self._callers, *self._proved:
                 self.post(route, b"")
         seconds = 0 if self._unreachable else min(seconds, PING_SECONDS)
-        arrivals: list[Arrival] = []
+        deliveries: list[Delivery] = []
         ready = dict(self._poller.poll(math.ceil(seconds * 1e3)))
         if self._bell.descriptor in ready:
             self._bell.clear()
         if self._listener in ready:
-            arrivals += self._read(self._listener)
+            deliveries += self._read(self._listener)
         for dialled, monitor in list(self._monitors.items()) if ready else ():
             if dialled in ready:
-                arrivals += self._read(dialled)
+                deliveries += self._read(dialled)
             elif monitor in ready:
-                arrivals += self._notice(dialled, monitor)
+                deliveries += self._notice(dialled, monitor)
         if self._listener not in ready:  # What a caller sent, on either route, has been read.
-            arrivals += [(route, Closed("the connection closed")) for route in self._unreachable]
+            deliveries += [(route, Closed("the connection closed")) for route in self._unreachable]
             self._callers -= self._unreachable
             self._unreachable.clear()
-        return arrivals
+        return deliveries
 
-    def _read(self, source: Socket) -> list[Arrival]:
-        arrivals: list[Arrival] = []
-        while len(arrivals) < MAX_BATCH and (parts := self._receive(source)):
+    def _read(self, source: Socket) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        while len(deliveries) < MAX_BATCH and (parts := self._receive(source)):
             route: Route = source
             if source is self._listener:
                 self._callers.add(route := parts.pop(0))
-            arrivals.append((route, b"".join(parts)))
-        return [(route, data) for route, data in arrivals if data]  # Pings are empty.
+            deliveries.append((route, b"".join(parts)))
+        return [(route, data) for route, data in deliveries if data]  # Pings are empty.
 
     def _receive(self, source: Socket) -> list[bytes]:
         parts: list[bytes] = []
@@ -204,15 +204,15 @@ class ZmqChannel:
             parts.append(ctypes.string_at(self._buffer, min(size, _MOST_BYTES)))
         return parts
 
-    def _notice(self, dialled: Socket, monitor: Socket) -> list[Arrival]:
+    def _notice(self, dialled: Socket, monitor: Socket) -> list[Delivery]:
         if recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._proved.add(dialled)
             return []
         cause = "the connection closed" if dialled in self._proved else _NO_HANDSHAKE
-        arrivals = [*self._read(dialled), (dialled, Closed(cause))]
+        deliveries = [*self._read(dialled), (dialled, Closed(cause))]
         self._proved.discard(dialled)  # So that nothing lingers, to reach its successor.
         self.hang_up(dialled)
-        return arrivals
+        return deliveries
 
     def close(self) -> None:
         for dialled in list(self._monitors):

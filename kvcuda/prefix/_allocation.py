@@ -1,0 +1,65 @@
+"""Taking the device's blocks for a sequence outside a Batch, which waits on the host for them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..blocks._errors import CacheFullError
+from ..blocks._manager import BlockRefs
+from ..core._stream import Event, Stream
+from ..offload._transfer import POLL_SECONDS
+from ._tiers import CacheTiers
+
+T = TypeVar("T")
+
+
+def with_room(
+    tiers: CacheTiers,
+    prepare: Callable[[], tuple[int, BlockRefs]],
+    act: Callable[[BlockRefs], T],
+    total: int,
+) -> T:
+    """Under the lock, `act` on `prepare`'s references, once the blocks that it needs are idle.
+
+    It is for a sequence outside a Batch, which will then have `total` blocks. Blocks that only
+    wait for queued work are waited for, briefly.
+    """
+    deadline, manager = time.monotonic() + tiers.max_wait, tiers.groups[0].manager
+    while True:
+        with tiers.lock:
+            tiers.require_open()
+            tiers.collect_released()
+            count, refs = prepare()
+            free, size = manager.num_available(), manager.size
+            if count <= free:
+                return act(refs)
+            refs.release()
+            unheld = size - manager.num_held
+            if count > unheld or time.monotonic() >= deadline:
+                soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
+                tiers.capacity.num_refusals += 1
+                raise CacheFullError(
+                    f"{count:,} more blocks are needed, and {free:,} of {size:,} are free" + soon,
+                    needed=count,
+                    free=free,
+                    can_retry=total <= size,
+                )
+        time.sleep(POLL_SECONDS)
+
+
+def take_blocks(tiers: CacheTiers, refs: BlockRefs, count: int, stream: Stream) -> list[Event]:
+    """Within `act`: begin a change, and add blocks to `refs`. Returns what `stream` awaits."""
+    manager = tiers.groups[0].manager
+    num_cuts = manager.num_cuts
+    tiers.lock.begin_change()
+    refs.take(count)
+    if manager.num_cuts != num_cuts:
+        for seq in list(tiers.twins):
+            seq._set_keys_again()
+    awaited = list(dict.fromkeys(refs.wait_list))
+    refs.wait_list.clear()
+    for event in awaited:
+        stream.wait(event)
+    return awaited
