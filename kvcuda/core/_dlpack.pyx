@@ -16,7 +16,7 @@ from ._dtypes cimport from_dlpack
 
 
 # The ABI of DLPack 1.x, with its small structs written out in place.
-cdef struct Tensor:
+cdef struct DLTensor:
     char* data
     int32_t device_type
     int32_t device_id
@@ -31,7 +31,7 @@ cdef struct Tensor:
 ctypedef void (*Deleter)(void*) noexcept nogil
 
 cdef struct Legacy:
-    Tensor tensor
+    DLTensor tensor
     void* context
     Deleter deleter
 
@@ -41,7 +41,7 @@ cdef struct Versioned:
     void* context
     Deleter deleter
     uint64_t flags
-    Tensor tensor
+    DLTensor tensor
 
 cdef enum:
     READ_ONLY = 1
@@ -71,14 +71,14 @@ cdef class ImportedTensor:
             self.deleter(self.managed)
 
 
-cdef Tensor* open_capsule(capsule, str name, Versioned** versioned) except NULL:
+cdef DLTensor* open_capsule(capsule, str name, Versioned** versioned) except NULL:
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned[0] = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
         if versioned[0].major != 1:
             raise BufferError(f"{name} is in DLPack {versioned[0].major}, but kvcuda reads 0 and 1")
         return &versioned[0].tensor
     if PyCapsule_IsValid(capsule, "dltensor"):
-        return <Tensor*>PyCapsule_GetPointer(capsule, "dltensor")
+        return <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
     raise ValueError(f"{name} gave {capsule!r}, which is not an unused DLPack capsule")
 
 
@@ -153,7 +153,7 @@ cdef object produce(View view, int kind, int ordinal, bint versioned, bint copie
         export.strides[axis] = view.stride[axis] // view.element.itemsize
     Py_INCREF(view)
     export.view = <PyObject*>view
-    cdef Tensor tensor = Tensor(
+    cdef DLTensor tensor = DLTensor(
         data=view.data,
         device_type=kind,
         device_id=ordinal,

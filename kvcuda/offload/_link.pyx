@@ -1,5 +1,5 @@
 # cython: annotation_typing=False, binding=True
-"""A device's four transfer queues across the link, and the order between transfers that share a block.
+"""A device's four transfer queues, and the order between transfers that share a block.
 
 All Movers of a device share them: streams are few, since the GPU has few hardware queues.
 No interrupt may damage what the whole process shares, so this module is compiled, and calls no

@@ -85,9 +85,8 @@ class CacheTiers:
         self._sequences: set[ref[Sequence]] = set()
         self.sessions: set[object] = set()  # What transfer sessions hold, until they have ended.
         self.closing: deque[BatchSequence] = deque()  # Closed while the lock was taken.
-        self.ends: deque[tuple[TokenChain, int, Ending]] = (
-            deque()
-        )  # Closed sequences, and their depths.
+        # Closed sequences, and their depths.
+        self.ends: deque[tuple[TokenChain, int, Ending]] = deque()
         # For sequences outside a Batch, which never switch to a cached copy:
         self.first_open: Event | None = None
         self.twins: WeakKeyDictionary[Sequence, None] = WeakKeyDictionary()

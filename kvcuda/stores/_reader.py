@@ -41,7 +41,7 @@ class StoreReader(ABC, Generic[E]):
         self._closed = False
         self.ignored: set[bytes] = set()  # Keys from which on no prompt's blocks are to be read.
         self._num_forgets = 0
-        # Each job has threads of its own, so that a slow one never stands before a quick one.
+        # Each kind of work has its own threads, so that slow work never stands before quick work.
         self._threads = Workers(THREADS, "kvcuda-read")
         self._searcher = Workers(1, "kvcuda-search")
         self.loaders = Workers(LOAD_THREADS, "kvcuda-hit")  # For calls of `read`.

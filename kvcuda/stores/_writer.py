@@ -187,7 +187,7 @@ class StoreWriter:
                 self._write_batch(unfinished, backlog)
         except StoreDown:
             pass
-        except Exception as error:  # Nobody reads the job's future.
+        except Exception as error:  # Nobody reads the task's result.
             self._warn(str(error))
         finally:
             with self._lock:

@@ -38,9 +38,8 @@ class ReceivingTransfer(PeerTransfer):
         self.first_token = self.part.first_token
         self._has_heard = False
         self._num_asked = self._num_granted = self._num_written = 0
-        self._landed: deque[tuple[ParcelExtent, Written]] = (
-            deque()
-        )  # They wait for the user's stream.
+        # Parcels that wait for the user's stream.
+        self._landed: deque[tuple[ParcelExtent, Written]] = deque()
         self._scattering: deque[tuple[ParcelExtent, Written]] = deque()
         # Parcels come band by band of layers, and in each band in order of tokens.
         self._last_written = self._last_valid = ParcelExtent(-1, range(0), range(0))
