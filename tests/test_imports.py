@@ -1,8 +1,9 @@
-"""Imports go one way, and optional packages are loaded only on request."""
+"""Imports go one way, folders keep their private members, and optional packages load late."""
 
 import ast
 import re
 import sys
+from collections import defaultdict
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -65,7 +66,7 @@ def test_no_modules_of_transfer_import_each_other_in_a_circle():
         own = (name.split(".")[2] for name in names if name.startswith("kvcuda.transfer."))
         graph.setdefault(path.stem, set()).update(own)
     order = list(TopologicalSorter(graph).static_order())
-    assert order.index("_leg") < order.index("_job") < order.index("_endpoint")
+    assert order.index("_peer_transfer") < order.index("_session_state") < order.index("_endpoint")
 
 
 def test_no_test_module_is_imported():
@@ -99,6 +100,69 @@ def test_no_test_module_is_imported():
 )
 def test_the_check_sees_each_kind_of_import(path, text, name):
     assert list(forbidden(Path("kvcuda", path), text)) == [name]
+
+
+def code_of(text):
+    """Without comments, docstrings and imports, whose dotted paths look like attributes."""
+    text = re.sub(r'(?s)""".*?"""', "", text)
+    return re.sub(r"(?m)(^|\s)# .*", "", CYTHON.sub("", text))
+
+
+def members_defined_in(code):
+    """Underscore methods, declared fields, and attributes that are assigned on `self`."""
+    targets = re.findall(r"(?m)^[ \t]*(\(?self\..*)(?: = |: )", code)
+    declared = re.findall(r"(?m)^[ \t]+(?:def|cdef|cpdef) ([^(=\n]*)", code)
+    return {
+        *re.findall(r"\bself\.(_[a-z]\w*)\b(?![.\[(])", " ".join(targets)),
+        *re.findall(r"\b_[a-z]\w*", " ".join(declared)),
+        *re.findall(r"(?m)^    (_[a-z]\w*)(?::| =)", code),
+    }
+
+
+def trespasses(texts):
+    """Each use of an underscore member that only other folders define, as (path, name)."""
+    owners = defaultdict(set)
+    for path, text in texts.items():
+        for name in members_defined_in(code_of(text)):
+            owners[name].add(path.parts[1])
+    for path, text in texts.items():
+        for name in sorted(set(re.findall(r"(?<=[\w)\]])\.(_[a-z]\w*)", code_of(text)))):
+            if owners[name] and path.parts[1] not in owners[name]:
+                yield str(path), name
+        for name in imports_of(path, text):
+            top, *rest = name.split(".")
+            is_foreign = top == "kvcuda" and len(rest) > 2 and rest[0] != path.parts[1]
+            if is_foreign and rest[-1].startswith("_"):
+                yield str(path), rest[-1]
+
+
+def test_no_folder_uses_the_private_members_of_another():
+    suffixes = ".py", ".pyi", ".pyx", ".pxd"
+    paths = [p.relative_to(ROOT) for p in (ROOT / "kvcuda").rglob("*") if p.suffix in suffixes]
+    assert list(trespasses({path: (ROOT / path).read_text() for path in paths})) == []
+
+
+@pytest.mark.parametrize(
+    ("suffix", "owner", "user", "is_seen"),
+    [
+        ("py", "self._x = 1", "device._x", True),
+        ("py", "self._w, self._x = 1, 2", "f()._x.y", True),
+        ("py", "self._w = self._x = 1", "a._x", True),
+        ("py", "self._x: int = 1", "caches[0]._x = 2", True),
+        ("py", "class A:\n    _x: int", "f'{self._device._x}'", True),
+        ("py", "class A:\n    def _x(self): ...", "class B(A):\n    y = self._x()", True),
+        ("py", "def _x(): ...", "from ..core._a import _x", True),
+        ("pxd", "cdef class A:\n    cdef readonly int _w, _x", "(<A>a)._x", True),
+        ("pyx", "cdef class A:\n    cpdef int _x(self) except -1", "a._x()", True),
+        ("py", "self._x = 1", "self._x = 2\nother._x", False),
+        ("py", "self._x = 1", "row._replace()  # Not a._x.", False),
+        ("py", "self._x = 1", "from ..core._x import y", False),
+    ],
+)
+def test_the_check_sees_each_kind_of_private_member(suffix, owner, user, is_seen):
+    path = Path(f"kvcuda/paged/_b.{suffix}")
+    found = trespasses({Path(f"kvcuda/core/_a.{suffix}"): owner, path: user})
+    assert list(found) == [(str(path), "_x")] * is_seen
 
 
 def test_kvcuda_and_its_command_load_no_optional_package():

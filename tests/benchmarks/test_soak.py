@@ -55,13 +55,13 @@ FLIP_A_LOADED_BIT = """
     kv.SlotCache = faulty
 """
 LOSE_A_LOADED_STATE = """
-    from kvcuda.stores._host import HostStore
-    load = HostStore.load
+    from kvcuda.stores._host import HostBlocks
+    load = HostBlocks.load
     def faulty(self, source, blocks, *args):
         if isinstance(self.cache, kv.StateCache):
             source, blocks = source.split(0, 0), []
         return load(self, source, blocks, *args)
-    HostStore.load = faulty
+    HostBlocks.load = faulty
 """
 FORGET_A_WAIT = "kv.Transfer.layer = lambda self, layer: self._called"
 MISPLACE_A_SEND = """

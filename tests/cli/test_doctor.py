@@ -145,7 +145,7 @@ def test_the_link_is_held_against_pcie(linux, card, width, speed, words, remedy)
 def test_numa(linux, card, monkeypatch, node, cpus, remedy):
     linux("sys/devices/system/node", node0="", node1="", online="0-1")
     linux(f"sys/bus/pci/devices/{BUS}", numa_node=node)
-    monkeypatch.setattr(_machine, "_cpus_near", lambda _: cpus)
+    monkeypatch.setattr(_machine, "cpus_near", lambda _: cpus)
     found = _machine.check_numa(card)
     assert found.facts == {"node": None if node < 0 else node, "num_nodes": 2}
     assert remedy in found.remedy if remedy else found.status == "ok"

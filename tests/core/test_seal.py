@@ -51,7 +51,7 @@ for cls in descendants(object):
 def test_no_object_that_was_never_initialised_crashes():
     result = run_python("-c", POKE_EVERY_CLASS)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout[-200:]
-    for name in "Stream", "CudaBackend", "Ledger", "SlotCache", "BatchSequence":
+    for name in "Stream", "CudaBackend", "BlockManager", "SlotCache", "BatchSequence":
         assert f".{name}'>" in result.stdout
 
 

@@ -41,7 +41,7 @@ class Cached(World):
             return None
         self.engine.settle()
         seq = self.new.seq
-        size = None if seq._tenure.ended else (seq.num_tokens, len(seq.blocks))
+        size = None if seq._scope.ended else (seq.num_tokens, len(seq.blocks))
         return [self.prefix.lookup(tokens) for tokens in (HOT, WARM, NEW)], size
 
     def probe(self):
@@ -53,7 +53,7 @@ class Cached(World):
             return
         engine = self.engine
         for request in self.requests:
-            if not request.seq._tenure.ended:
+            if not request.seq._scope.ended:
                 request.check()
             request.seq.close()
         eventually(self.has_every_block)
@@ -153,7 +153,7 @@ def test_every_line_without_a_batch(s, most, tmp_path, scenario, tiers, may_brea
 def test_a_signal_handler_that_closes_the_cache_in_mid_call_is_refused(s, monkeypatch):
     with Engine(s) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(engine.prefix._tiers, "reap", engine.prefix.close)
+            patch.setattr(engine.prefix._tiers, "collect_released", engine.prefix.close)
             with pytest.raises(RuntimeError, match="from within one of its own calls"):
                 engine.lookup(HOT)
         assert engine.serve(HOT) == 0

@@ -42,7 +42,7 @@ class Pair(World):
     def use(self):
         for session in self.sessions:
             session.cancel()
-        assert not any(end._engine._jobs or end._engine._claims for end in self.ends)
+        assert not any(end._engine._sessions or end._engine._open_keys for end in self.ends)
         for session in self.send(1), self.recv(1):
             session.wait(PATIENCE)
         self.target.num_computed = len(TOKENS)

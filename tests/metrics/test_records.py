@@ -6,8 +6,9 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import kvcuda as kv
+from kvcuda.core._stream import peek_done
 from kvcuda.metrics import _csv
-from kvcuda.offload._link import Lane
+from kvcuda.offload._link import TransferQueue
 from kvcuda.testing import hold
 
 from ..helpers import SPEC, run_script
@@ -75,7 +76,7 @@ def test_a_failure_is_marked_and_the_mover_goes_on(cache, tmp_path, monkeypatch)
     recorder = kv.Recorder(tmp_path)
     mover = mover_for(cache, recorder=recorder)
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "_move", lambda *_: 1 / 0)
+        patch.setattr(TransferQueue, "_move", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             mover.offload([0], [0], request_id=1)
     mover.offload([0], [0], request_id=2).wait()
@@ -184,7 +185,7 @@ def test_a_recorder_does_not_hide_a_missing_wait(host):
         [0], [0]
     )
     time.sleep(0.3)
-    assert not transfer.event._peek()
+    assert not peek_done(transfer.event)
     transfer.wait()
 
 
@@ -202,7 +203,8 @@ def test_forks_and_threads_that_outlive_main_write_each_row_once(tmp_path):
         recorder.flush()
         def late():
             time.sleep(0.4)
-            print(mover.offload([0], [0], request_id="late").event._peek())
+            from kvcuda.core._stream import peek_done
+            print(peek_done(mover.offload([0], [0], request_id="late").event))
         threading.Thread(target=late).start()
     """
     assert run_script(script) == "False"

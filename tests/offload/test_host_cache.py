@@ -6,6 +6,7 @@ import pytest
 
 import kvcuda as kv
 from kvcuda.core import _pinned
+from kvcuda.core._stream import is_retired
 from kvcuda.offload import _host_cache
 from kvcuda.testing import hold
 
@@ -38,7 +39,7 @@ def test_closed_and_dropped_pools_give_their_memory_back(dev, s, pinned, blocks)
     host = kv.HostCache(SPEC, 4, device=dev)
     transfer = kv.Mover(cache, host).offload(blocks, blocks, stream=s)
     host.close()
-    assert (pinned(), host.nbytes, transfer._layers[-1]._retired) == (0, 0, True)
+    assert (pinned(), host.nbytes, is_retired(transfer._layers[-1])) == (0, 0, True)
 
 
 def test_a_dropped_pool_outlives_its_transfers(dev, s, pinned):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kvcuda as kv
 from kvcuda.offload import _host_cache, is_packable, least_host_bytes, shared_host_caches
+from kvcuda.offload._host_cache import body_of
 from kvcuda.paged._units import Units, host_units
 
 from ..helpers import SPEC
@@ -44,7 +45,7 @@ def test_groups_in_different_units_keep_their_blocks(dev, monkeypatch, specs, sc
         parked.append((host, blocks, planes))
     for host, blocks, planes in parked:
         if not host.packed:
-            assert host._body(blocks[-1]).tobytes() == b"".join(p[-1].tobytes() for p in planes)
+            assert body_of(host, blocks[-1]).tobytes() == b"".join(p[-1].tobytes() for p in planes)
         cache, layerwise = cache_for(host.spec, len(blocks), dev), data.draw(st.booleans())
         kv.Mover(cache, host).retrieve(blocks, range(len(blocks)), layerwise=layerwise).wait()
         assert_planes(cache, planes)
@@ -77,8 +78,8 @@ def test_real_models_fill_units_that_the_disk_can_read_into(name):
 def test_a_units_blocks_are_back_to_back(dev):
     hosts, units = shared_host_caches([SPEC, STATE], 4 * SPEC.block_bytes, dev, [False, False])
     count = units.blocks_per_unit[1]
-    starts = [hosts[1]._body(block).ctypes.data for block in range(count, 2 * count)]
-    assert starts[0] == hosts[0]._body(1).ctypes.data
+    starts = [body_of(hosts[1], block).ctypes.data for block in range(count, 2 * count)]
+    assert starts[0] == body_of(hosts[0], 1).ctypes.data
     assert set(np.diff(starts)) == {STATE.block_bytes}
 
 

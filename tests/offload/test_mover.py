@@ -12,7 +12,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 import kvcuda as kv
 from kvcuda.offload import _host_cache
-from kvcuda.offload._link import Lane
+from kvcuda.offload._link import TransferQueue
 
 from ..helpers import LAYOUTS, SPEC, assert_cache, cache_pair, put
 from ..paged.helpers import caches, filled
@@ -119,8 +119,8 @@ def test_bad_input_raises_before_anything_moves(dev, call, error, message):
 
 def test_what_a_failed_retrieve_queued_comes_before_the_callers_next_work(dev, s, monkeypatch):
     cache, _ = cache_pair(dev)
-    mover, real = mover_for(cache), Lane._move
-    monkeypatch.setattr(Lane, "_move", lambda *args: (real(*args), 1 / 0))
+    mover, real = mover_for(cache), TransferQueue._move
+    monkeypatch.setattr(TransferQueue, "_move", lambda *args: (real(*args), 1 / 0))
     with pytest.raises(ZeroDivisionError):
         mover.retrieve([0], [1], stream=s)
     fill(cache, 1, 7, s)

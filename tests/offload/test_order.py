@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import kvcuda as kv
+from kvcuda.offload._host_cache import body_of
 from kvcuda.offload._mover import queue_transfer
 from kvcuda.testing import hold
 
@@ -105,19 +106,19 @@ def test_the_order_of_calls_decides_between_caches_that_share_memory(dev, s, how
         time.sleep(0.02)
         assert not overwritten.done()
     overwritten.wait()
-    assert (set(host._body(0)), bytes_in(second, block)) == ({0xAA}, {0})
+    assert (set(body_of(host, 0)), bytes_in(second, block)) == ({0xAA}, {0})
 
 
 @pytest.mark.parametrize("how", ["wrap", "pool"])
 def test_an_offload_follows_a_retrieve_into_a_cache_that_shares_its_memory(dev, s, how):
     (first, second), block = sharing_memory(dev, how)
     host = kv.HostCache(SPEC, 2, device=dev)
-    host._body(0)[:] = 0xBB
+    body_of(host, 0)[:] = 0xBB
     with hold(s):
         kv.Mover(second, host).retrieve([0], [block], stream=s)
         offloaded = kv.Mover(first, host).offload([1], [1])
     offloaded.wait()
-    assert set(host._body(1)) == {0xBB}
+    assert set(body_of(host, 1)) == {0xBB}
 
 
 def test_caches_apart_and_the_tiers_transfers_do_not_wait_for_each_other(dev, s):

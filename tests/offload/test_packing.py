@@ -13,7 +13,8 @@ from hypothesis.stateful import run_state_machine_as_test
 import kvcuda as kv
 from kvcuda.core import _pinned
 from kvcuda.offload import _host_cache
-from kvcuda.offload._link import Lane
+from kvcuda.offload._host_cache import segments_to_fill, stored_segments
+from kvcuda.offload._link import TransferQueue
 from kvcuda.offload._packing import body_bytes, max_spill_bytes
 from kvcuda.testing import hold
 
@@ -42,11 +43,11 @@ def in_host_order(model, spec, layout, block):
 
 
 def stored(host, block):
-    return b"".join(piece.tobytes() for piece in host._pieces(block))
+    return b"".join(piece.tobytes() for piece in stored_segments(host, block))
 
 
 def restore(host, block, data):
-    for piece in host._room(block, len(data)):
+    for piece in segments_to_fill(host, block, len(data)):
         piece[:], data = np.frombuffer(data[: len(piece)], np.uint8), data[len(piece) :]
 
 
@@ -122,7 +123,7 @@ def test_a_new_pool_is_zeros_and_an_unwritten_tail_packs(dev):
     mover, host = packed_mover(cache)
     mover.retrieve([3], [1])
     mover.offload([0], [0]).wait()
-    assert len(host._pieces(0)) == 1
+    assert len(stored_segments(host, 0)) == 1
     mover.retrieve([0], [0]).wait()
     assert_cache(cache, model)
 
@@ -195,7 +196,9 @@ def test_the_gaps_in_a_slab_stay_while_it_is_read(dev, s, reader):
     mover.offload([0, 1], [0, 1]).wait()
     before = stored(host, 1)
     with hold(s):
-        reading = mover.retrieve([1], [7], stream=s) if reader == "retrieve" else host._pieces(1)
+        reading = (
+            mover.retrieve([1], [7], stream=s) if reader == "retrieve" else stored_segments(host, 1)
+        )
         mover.offload([2, 3], [0, 2], stream=other).wait()  # The first spill leaves a gap.
     if reader == "view":
         assert b"".join(piece.tobytes() for piece in reading) == before
@@ -278,9 +281,9 @@ def test_a_queued_retrieve_keeps_the_spill_that_it_was_given(dev, s):
 
 def test_a_failed_offload_keeps_the_pool_usable(dev, monkeypatch):
     cache, model = cache_pair(dev, SPEC, 2, seeded(normal))
-    (mover, host), real = packed_mover(cache), Lane._move
+    (mover, host), real = packed_mover(cache), TransferQueue._move
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "_move", lambda *args: (real(*args), 1 / 0))
+        patch.setattr(TransferQueue, "_move", lambda *args: (real(*args), 1 / 0))
         with pytest.raises(ZeroDivisionError):
             mover.offload([1], [0])
     mover.offload([0], [0])
@@ -351,7 +354,7 @@ def test_a_spill_is_never_read_past_its_end(dev):
     mover.retrieve([0], [0]).wait()
     assert bits(cache.keys[0]).ravel().tolist() == [0x7800] * 32 + [0] * 32
     with pytest.raises(ValueError, match="a block has 112 to 144 bytes, not 145"):
-        host._room(0, 145)
+        segments_to_fill(host, 0, 145)
 
 
 def test_a_list_of_exceptions_is_never_read_past_its_end(dev):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
-from kvcuda.offload._parcel import ParcelBuffer, Pieces, Section
+from kvcuda.offload._parcel import CacheSection, ParcelBuffer, PieceList
 
 from ..helpers import LAYOUTS, assert_cache, cache_pair, noise, put
 from .helpers import fills, pages, specs
@@ -19,7 +19,9 @@ def runs(data, limit):
 
 
 def whole(cache, tokens=None):
-    return Section(cache._planes, range(cache.spec.num_kv_heads), tokens or cache.spec.block_size)
+    return CacheSection(
+        cache._planes, range(cache.spec.num_kv_heads), tokens or cache.spec.block_size
+    )
 
 
 @given(specs(), fills(), st.booleans(), st.sampled_from(["device", "pinned"]), st.data())
@@ -33,16 +35,16 @@ def test_a_section_arrives_in_a_cache_of_another_shape(dev, spec, fill, packed, 
     piece = int(np.gcd(size, spec.block_size))
     src, dst = data.draw(st.permutations(range(3))), data.draw(st.permutations(range(5)))
     stop = data.draw(st.integers(1, min(3 * spec.block_size, 5 * size)))
-    sent = Pieces(Section(source._planes, heads, piece), src, 0, stop)
-    received, span = Pieces(whole(target, piece), dst, 0, stop), runs(data, len(sent))
+    sent = PieceList(CacheSection(source._planes, heads, piece), src, 0, stop)
+    received, span = PieceList(whole(target, piece), dst, 0, stop), runs(data, len(sent))
     _, room = sent.section.sizes(len(layers), len(span), packed)
     buffer = ParcelBuffer(kv.zeros(room + 16, "uint8", device=dev, memory=memory))
 
-    buffer.pack(sent, span, layers, 7, packed)
+    buffer.gather(sent, span, layers, 7, packed)
     buffer.event.synchronize()
     nbytes, checksum = buffer.nbytes, buffer.checksum
     assert not buffer.memory.numpy()[nbytes:].any()
-    buffer.unpack(received, span, range(len(layers)), 7, packed, nbytes)
+    buffer.scatter(received, span, range(len(layers)), 7, packed, nbytes)
     buffer.event.synchronize()
     assert buffer.checksum == checksum
 
@@ -65,9 +67,9 @@ def test_the_checksum_sees_every_kind_of_damage(dev, monkeypatch, width, can_map
     for layer, keys in enumerate(cache.keys):
         keys.copy_from(noise(keys.shape, "uint8", layer) | 1)
     dev.synchronize()
-    pieces, place = Pieces(whole(cache), [2, 0], 0, 7), (range(2), range(2))
+    pieces, place = PieceList(whole(cache), [2, 0], 0, 7), (range(2), range(2))
     buffer = ParcelBuffer(kv.zeros(16 * width, "uint8", device=dev))
-    buffer.pack(pieces, *place, 0, False)
+    buffer.gather(pieces, *place, 0, False)
     buffer.event.synchronize()
     sent, checksum = buffer.memory.numpy().reshape(2, 2, 4, width), buffer.checksum
     assert sent[:, :, :3].all()
@@ -76,7 +78,7 @@ def test_the_checksum_sees_every_kind_of_damage(dev, monkeypatch, width, can_map
     def sum_of(content, seed=0):
         buffer.memory.copy_from(np.ascontiguousarray(content).ravel())
         dev.synchronize()
-        buffer.unpack(pieces, *place, seed, False, content.size)
+        buffer.scatter(pieces, *place, seed, False, content.size)
         buffer.event.synchronize()
         return buffer.checksum
 
@@ -92,10 +94,10 @@ def test_the_checksum_sees_every_kind_of_damage(dev, monkeypatch, width, can_map
 @given(specs(), st.data())
 def test_a_damaged_parcel_changes_only_its_own_pieces(dev, spec, data):
     cache, model = cache_pair(dev, spec, 5)
-    pieces = Pieces(whole(cache), [3, 1], 0, 2 * spec.block_size)
+    pieces = PieceList(whole(cache), [3, 1], 0, 2 * spec.block_size)
     size = data.draw(st.integers(*pieces.section.sizes(spec.num_layers, 2, True)))
     buffer = ParcelBuffer(put(dev, noise(size, "uint8", data.draw(st.integers(0, 99)))))
-    buffer.unpack(pieces, range(2), range(spec.num_layers), 0, True, size)
+    buffer.scatter(pieces, range(2), range(spec.num_layers), 0, True, size)
     buffer.event.synchronize()
     for ours, theirs in zip(cache.keys + cache.values, model.keys + model.values, strict=True):
         theirs[[1, 3]] = ours.numpy()[[1, 3]]
@@ -104,20 +106,20 @@ def test_a_damaged_parcel_changes_only_its_own_pieces(dev, spec, data):
 
 def test_lengths_and_ids_are_checked(dev):
     cache, model = cache_pair(dev)
-    pieces = Pieces(whole(cache, 8), [0], 0, 16)
+    pieces = PieceList(whole(cache, 8), [0], 0, 16)
     buffer = ParcelBuffer(kv.zeros(40000, "uint8", device=dev))
     with pytest.raises(ValueError, match="take 65,536 to 65,536 bytes, not 65,536 in a buffer of"):
-        buffer.pack(pieces, range(2), range(1), 0, False)
+        buffer.gather(pieces, range(2), range(1), 0, False)
     with pytest.raises(ValueError, match="take 25,088 to 33,280 bytes, not 40,000"):
-        buffer.unpack(pieces, range(1), range(1), 0, True, 40000)
+        buffer.scatter(pieces, range(1), range(1), 0, True, 40000)
     with pytest.raises(ValueError, match="span is range"):
-        buffer.pack(pieces, range(2, 3), range(1), 0, False)
+        buffer.gather(pieces, range(2, 3), range(1), 0, False)
     with pytest.raises(ValueError, match=r"blocks\[0\] is 4"):
-        Pieces(pieces.section, [4], 0, 16)
+        PieceList(pieces.section, [4], 0, 16)
     with pytest.raises(ValueError, match="no pieces from token 0 to 17"):
-        Pieces(pieces.section, [0], 0, 17)
+        PieceList(pieces.section, [0], 0, 17)
     with pytest.raises(ValueError, match="must divide 16"):
         whole(cache, 3)
     with pytest.raises(ValueError, match="heads is range"):
-        Section(cache._planes, range(4, 9), 16)
+        CacheSection(cache._planes, range(4, 9), 16)
     assert_cache(cache, model)

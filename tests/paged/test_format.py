@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
+from kvcuda.offload._host_cache import body_of
 from kvcuda.offload._packing import is_packable
 from kvcuda.paged._spec import format_of
 
@@ -38,7 +39,7 @@ def test_scale_planes_are_copied_and_offloaded(dev, heads, block_size, head_dim,
     planes, host = fill_planes(source), kv.HostCache(spec, 4, device=dev)
     staging = data.draw(st.integers(1, 4 * spec.block_bytes))
     kv.Mover(source, host, staging_bytes=staging).offload([2, 1], [0, 1]).wait()
-    assert host._body(0).tobytes() == b"".join(plane[2].tobytes() for plane in planes)
+    assert body_of(host, 0).tobytes() == b"".join(plane[2].tobytes() for plane in planes)
     mover = kv.Mover(target, host, staging_bytes=staging)
     mover.retrieve([0, 1], [2, 1], layerwise=data.draw(st.booleans())).wait()
     target.copy_blocks([1], [3])

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
-from kvcuda.paged._pool import _plan
+from kvcuda.paged._base import pool_of
+from kvcuda.paged._copies import copy_or_zero
+from kvcuda.paged._pool import _choose_units
 from kvcuda.testing import ReferenceCache
 
 from ..helpers import LAYOUTS, assert_cache, assert_same, bits, noise, put, rows
@@ -60,7 +62,7 @@ def test_a_block_lies_within_its_unit_and_apart_from_its_neighbours(
         changed = np.flatnonzero(memory.numpy())
         assert len(changed) == count * spec.block_bytes
         assert set((changed - head) // units.unit_bytes) == {unit}
-        cache._copy_or_zero([-1] * count, blocks, s)
+        copy_or_zero(cache._planes, [-1] * count, blocks, s)
         assert not memory.numpy().any()
 
         memory[head:].copy_from(0xFF, stream=s)
@@ -79,7 +81,7 @@ def test_the_least_size_that_the_error_names_is_the_least(specs):
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models_fill_small_aligned_units(name):
     specs = MODELS[name]
-    units, largest = _plan(specs, 20 << 30), max(spec.block_bytes for spec in specs)
+    units, largest = _choose_units(specs, 20 << 30), max(spec.block_bytes for spec in specs)
     assert min(fills(units, specs)) >= 0.97
     assert units.unit_bytes // largest == {"Gemma 3": 3, "DeepSeek V3.2": 2}.get(name, 1)
     assert all(units.unit_bytes % (256 * count) == 0 for count in units.blocks_per_unit)
@@ -88,14 +90,14 @@ def test_real_models_fill_small_aligned_units(name):
 @given(st.lists(st.tuples(st.integers(1, 80), st.integers(1, 16)), min_size=1, max_size=3))
 def test_a_large_pool_fills_its_units_well(shapes):
     specs = model(*((layers, heads, 128, None) for layers, heads in shapes))
-    assert min(fills(_plan(specs, 60 << 30), specs)) >= 0.97
+    assert min(fills(_choose_units(specs, 60 << 30), specs)) >= 0.97
 
 
 def test_a_small_pool_has_more_units_that_are_filled_less_well():
     specs = MODELS["Gemma 3"]
-    units = _plan(specs, 20 * specs[1].block_bytes)
+    units = _choose_units(specs, 20 * specs[1].block_bytes)
     assert (units.blocks_per_unit, units.num_units) == ((5, 1), 18)
-    assert _plan((FULL, FULL), 3 * FULL.block_bytes).num_units == 3
+    assert _choose_units((FULL, FULL), 3 * FULL.block_bytes).num_units == 3
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -129,7 +131,7 @@ def test_states_in_a_pool_are_copied_and_offloaded(dev, s):
     cache = kv.CachePool([FULL, STATE], 20_000, device=dev, layout="HPND").caches[1]
     assert cache.arrays["ssm"][2].shape == (cache.num_slots, 2, 4, 4)
     planes, mover = fill_planes(cache), kv.Mover(cache, kv.HostCache(STATE, 1, device=dev))
-    cache._copy_or_zero([3], [0], s)
+    copy_or_zero(cache._planes, [3], [0], s)
     mover.offload([0], [0], stream=s)
     mover.retrieve([0], [5]).wait()
     for plane in planes:
@@ -147,12 +149,12 @@ def test_a_pool_over_4_gib(dev, s):
         cache.store(layer, k, v, put(dev, [last * 16, last * 16 + 15]), stream=s)
         cache.copy_slots([last * 16 + 15], [last * 16 + 1], stream=s)
         cache.copy_blocks([last], [1], stream=s)
-        cache._copy_or_zero([1], [last - 1], s)
+        copy_or_zero(cache._planes, [1], [last - 1], s)
         assert_same(cache.gather(layer, [last * 16 - 16, last * 16 - 15], stream=s)[1], v)
         assert_same(cache.keys[layer][last - 1, :2], k)
     states, state = pool.caches[2], noise((32, 128, 128), "float32")
     states.arrays["ssm"][35][-1].copy_from(state, stream=s)
-    states._copy_or_zero([states.num_slots - 1], [states.num_slots - 2], s)
+    copy_or_zero(states._planes, [states.num_slots - 1], [states.num_slots - 2], s)
     assert_same(states.arrays["ssm"][35][-2], state)
     del pool, cache, states
     s.synchronize()
@@ -160,16 +162,16 @@ def test_a_pool_over_4_gib(dev, s):
 
 
 def test_caches_know_their_pool_and_nothing_waits_for_the_collector(dev):
-    assert kv.PagedCache(FULL, 1, device=dev)._pool_of is None
+    assert pool_of(kv.PagedCache(FULL, 1, device=dev)) is None
     gc.disable()
     try:
         pool = kv.CachePool([FULL, STATE], 20_000, device=dev)
-        assert all(cache._pool_of is pool for cache in pool.caches)
+        assert all(pool_of(cache) is pool for cache in pool.caches)
         kept, units, memory = pool.caches[1], pool._units, weakref.ref(memory_of(pool))
         del pool
-        again = kept._pool_of
+        again = pool_of(kept)
         assert (again.caches[1], again._units, memory_of(again)) == (kept, units, memory())
-        assert again.caches[0]._pool_of is again
+        assert pool_of(again.caches[0]) is again
         del kept, again
         assert memory() is None
     finally:

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
+from kvcuda.offload._host_cache import body_of
 from kvcuda.offload._packing import is_packable
+from kvcuda.paged._copies import copy_or_zero
 
 from ..helpers import LAYOUTS, assert_same, bits
 from .helpers import QWEN3_NEXT, STATE, assert_planes, caches, fill_planes, state_specs
@@ -63,7 +65,7 @@ def test_states_come_back_equal_from_the_host(dev, spec, data):
     mover = kv.Mover(cache, host, staging_bytes=data.draw(st.integers(1, 3 * spec.block_bytes)))
     assert mover.offload([3, 0], parked).record.nbytes == 2 * spec.block_bytes
     mover.retrieve(parked, [1, 4], layerwise=data.draw(st.booleans())).wait()
-    assert host._body(parked[0]).tobytes() == b"".join(plane[3].tobytes() for plane in planes)
+    assert body_of(host, parked[0]).tobytes() == b"".join(plane[3].tobytes() for plane in planes)
     for plane in planes:
         plane[[1, 4]] = plane[[3, 0]]
     assert_planes(cache, planes)
@@ -101,7 +103,7 @@ def test_blocks_are_copied_or_zeroed(dev, spec, num_blocks, data):
     planes, rng = fill_planes(cache), np.random.default_rng(data.draw(st.integers(0, 9)))
     dst = data.draw(st.sampled_from([[], [0], [*range(num_blocks - 3, -1, -1)]]))
     src = rng.choice([-1, num_blocks - 1, num_blocks - 2], len(dst))
-    cache._copy_or_zero(src.tolist(), dst, dev.stream())
+    copy_or_zero(cache._planes, src.tolist(), dst, dev.stream())
     for plane in planes:
         bits(plane)[dst] = bits(plane)[src]
         bits(plane)[np.array(dst, int)[src == -1]] = 0
@@ -112,7 +114,7 @@ def test_copying_or_zeroing_allocates_and_uploads_nothing(unmapped, s):
     cache = kv.StateCache(STATE, 3, device=unmapped)
     planes = fill_planes(cache)
     with unmapped.capture(s) as graph:  # A capture refuses any data from the host.
-        cache._copy_or_zero([-1, 2], [0, 1], s)
+        copy_or_zero(cache._planes, [-1, 2], [0, 1], s)
     graph.replay(stream=s)
     for plane in planes:
         plane[0], plane[1] = 0, plane[2]

@@ -201,7 +201,7 @@ class Engine(Runtime):
     @property
     def host_bytes(self):
         """The pinned memory that the host tier holds now."""
-        return self.host._memory.nbytes if self.host.ledger.size else 0
+        return self.host._memory.nbytes if self.host.manager.size else 0
 
     @property
     def host(self):

@@ -11,6 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 import kvcuda as kv
+from kvcuda.paged._copies import copy_or_zero
 
 from .helpers import N, Runtime
 
@@ -176,13 +177,13 @@ class Server(Runtime):
         self.prefix.flush()
         with self.prefix._tiers.lock:
             for group in self.prefix._tiers.groups:
-                group.ledger.clear()
+                group.manager.clear()
         self.stream.synchronize()
         for cache, group in zip(self.caches, self.prefix._tiers.groups, strict=True):
             blocks = [
                 block for block in range(cache.num_blocks) if block != group.pad or group.is_chain
             ]
-            cache._copy_or_zero([-1] * len(blocks), blocks, self.stream)
+            copy_or_zero(cache._planes, [-1] * len(blocks), blocks, self.stream)
         self.stream.synchronize()
 
     def planes(self, group, layer, numbers):
@@ -265,4 +266,4 @@ class Server(Runtime):
 
 def live_state(request, group):
     """A real runtime's kernel reads this from `state_slots`."""
-    return request.seq._groups[group].claim.slots()[0]
+    return request.seq._groups[group].refs.ids()[0]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvcuda as kv
+from kvcuda.prefix import _step_update
 from kvcuda.testing import hold
 
 from .helpers import Engine, N, numbered, prompt, stalled
@@ -343,14 +344,14 @@ def test_a_dropped_sequence_gives_back_its_row_and_its_blocks(s):
 
 def test_another_thread_may_close_a_sequence_during_its_commit(s, monkeypatch):
     with Server(s, host=8) as server, ThreadPoolExecutor(1) as pool:
-        parent, cache = server.run(server.admit(prompt("a"))), server.caches[0]
-        family, real = [parent.seq, parent.seq.fork()], cache._copy_or_zero
+        parent = server.run(server.admit(prompt("a")))
+        family, real = [parent.seq, parent.seq.fork()], _step_update.copy_or_zero
 
         def copy_or_zero(*args):
             pool.submit(family[0].close).result()
             real(*args)
 
-        monkeypatch.setattr(cache, "_copy_or_zero", copy_or_zero)
+        monkeypatch.setattr(_step_update, "copy_or_zero", copy_or_zero)
         server.batch.commit(family, [N + 1] * 2, [1] * 2)
         with pytest.raises(ValueError, match=r"seqs\[0\] is closed"):
             server.batch.commit(family, [N + 1] * 2, [1] * 2)

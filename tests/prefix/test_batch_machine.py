@@ -221,7 +221,7 @@ class BatchMachine(RuleBasedStateMachine):
             running.clear()
         with self.servers[0] as server:
             assert server.prefix.num_free_blocks == self.size
-            assert not any(group.ledger.num_held for group in server.prefix._tiers.groups)
+            assert not any(group.manager.num_held for group in server.prefix._tiers.groups)
             self.seen.update(dict(zip(("device", "host", "disk"), server.hits, strict=True)))
 
     def teardown(self):

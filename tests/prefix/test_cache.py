@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvcuda as kv
-from kvcuda.offload._link import Lane
+from kvcuda.offload._link import TransferQueue
 from kvcuda.testing import hold
 
 from .helpers import PATIENCE, SPEC, Engine, N, prompt
@@ -124,7 +124,7 @@ def test_a_driver_error_half_way_through_a_change_breaks_the_cache(s, monkeypatc
         raise RuntimeError("no launch")
 
     with Engine(s, host=4) as engine:
-        monkeypatch.setattr(Lane, "_move", fail)
+        monkeypatch.setattr(TransferQueue, "_move", fail)
         with pytest.raises(RuntimeError, match="no launch"):
             engine.serve(prompt("ab"))
         with pytest.raises(RuntimeError, match="PrefixCache is broken"):

@@ -141,8 +141,8 @@ def test_damage_early_in_a_long_prompt_gives_all_the_scratch_back(s, folder, war
         flip_a_bit(block_files(folder)[start:])
     with Engine(s, 13, disk=folder) as engine:
         assert [engine.load(tokens) for tokens in prompts] == [2, 2, 2, 2, 12]
-        scratch = engine.prefix._tiers.readers[0]._scratch[0, Engine.packs].ledger
-        scratch.reap()
+        scratch = engine.prefix._tiers.readers[0]._scratch[0, Engine.packs].manager
+        scratch.collect_released()
         assert scratch.num_idle() == scratch.size
     warned.pop()
 
@@ -249,7 +249,7 @@ def test_reset_with_a_disk_needs_a_new_name_and_keeps_the_old_ones_blocks(s, fol
 
 def test_an_open_that_reset_overtakes_publishes_nothing_under_the_old_name(s, folder):
     with Engine(s, disk=folder) as engine, ThreadPoolExecutor(1) as pool:
-        with stuck(_open, "Tenure") as entered:  # It has its keys by then.
+        with stuck(_open, "RefScope") as entered:  # It has its keys by then.
             slow = pool.submit(engine.open, prompt("ab"))
             assert entered.wait(PATIENCE)
             engine.reset("tiny@2")

@@ -23,8 +23,8 @@ def in_each_tier(prefix, tokens):
     """`lookup`, as if there were no slower tier than each one."""
     group, chain = prefix._tiers.groups[0], prefix._read_prompt(tokens, None, None, None)
     gpu, cpu = (
-        ledger.depth(chain.keys, chain.deepest_hit) * N
-        for ledger in (group.ledger, group.host.ledger)
+        manager.depth(chain.keys, chain.deepest_hit) * N
+        for manager in (group.manager, group.host.manager)
     )
     return {"gpu": gpu, "cpu": max(gpu, cpu), "disk": prefix.lookup(tokens)}
 

@@ -83,8 +83,8 @@ def test_each_group_has_its_own_events(s, address):
             server.serve(tokens)
             events += router.read()
             for group in server.prefix._tiers.groups:
-                assert len(router.tiers["GPU", group.index]) == len(group.ledger)
-                assert len(router.tiers["CPU", group.index]) == len(group.host.ledger)
+                assert len(router.tiers["GPU", group.index]) == len(group.manager)
+                assert len(router.tiers["CPU", group.index]) == len(group.host.manager)
     assert {
         (event.group_idx, event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window)
         for event in events

@@ -29,9 +29,9 @@ def leave_only(server, tier):
         server.empty_device()
 
 
-def keys_in(ledger, server, tokens):
+def keys_in(manager, server, tokens):
     keys = server.prefix._read_prompt(tokens, None, None, None).keys
-    return [at for at, key in enumerate(keys) if key in ledger]
+    return [at for at, key in enumerate(keys) if key in manager]
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -52,9 +52,9 @@ def test_the_hit_is_the_longest_that_all_groups_accept_at_once(s, tmp_path, tier
             server.prefix._tiers,
             server.prefix._read_prompt(tokens, None, None, None).keys[11],
         )
-        for ledger in tiers.groups[1].ledger, tiers.groups[1].host.ledger:
-            for slot in range(ledger.size + 1):
-                ledger.forget(key, slot)
+        for manager in tiers.groups[1].manager, tiers.groups[1].host.manager:
+            for block in range(manager.size + 1):
+                manager.forget(key, block)
         if tiers.disk:
             [entry] = tiers.disk.find(stored_keys([key], 1))
             with pytest.warns(RuntimeWarning, match="damaged"):
@@ -105,8 +105,8 @@ def test_windows_and_states_are_kept_only_where_a_hit_can_use_them(s, tmp_path):
         for group, kept in zip(
             server.prefix._tiers.groups, (range(20), [18, 19], [19]), strict=True
         ):
-            for ledger in group.ledger, group.host.ledger:
-                assert keys_in(ledger, server, tokens) == list(kept)
+            for manager in group.manager, group.host.manager:
+                assert keys_in(manager, server, tokens) == list(kept)
         assert len(block_files(tmp_path)) == 23
 
 

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import kvcuda as kv
-from kvcuda.offload._link import Lane
+from kvcuda.offload._link import TransferQueue
 
 from .helpers import SPEC, Engine, N, numbered, prompt, stalled
 
@@ -107,7 +107,7 @@ def test_a_transfer_that_fails_loses_no_block(s, monkeypatch, direction):
             engine.serve(prompt("ab"))
             engine.empty_device()
         with monkeypatch.context() as patch:
-            patch.setattr(Lane, "_move", fail)
+            patch.setattr(TransferQueue, "_move", fail)
             assert engine.load(prompt("ab")) == 0
             if direction == "offload":
                 engine.serve(prompt("ab"))
@@ -119,7 +119,7 @@ def test_a_transfer_that_fails_loses_no_block(s, monkeypatch, direction):
 
 
 def test_a_retrieve_that_fails_keeps_its_blocks_for_the_part_that_it_queued(dev, s, monkeypatch):
-    real = Lane._move
+    real = TransferQueue._move
 
     def fail(*args):
         real(*args)
@@ -129,7 +129,7 @@ def test_a_retrieve_that_fails_keeps_its_blocks_for_the_part_that_it_queued(dev,
         engine.serve(prompt("ab"))
         engine.empty_device()
         with stalled(dev, "retrieve"):
-            monkeypatch.setattr(Lane, "_move", fail)
+            monkeypatch.setattr(TransferQueue, "_move", fail)
             with engine.open(prompt("ab")) as request:
                 assert (request.seq.num_cached, s.record().done()) == (0, False)
             assert engine.prefix.num_free_blocks == 5

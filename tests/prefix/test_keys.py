@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcuda as kv
-from kvcuda.prefix._chain import Addition, Chain, digest_of
 from kvcuda.prefix._keys import encode
+from kvcuda.prefix._token_chain import NewTokens, TokenChain, digest_of
 
 from ..helpers import LAYOUTS
 from .helpers import SPEC, Engine, N, prompt, run_child
@@ -160,9 +160,9 @@ def test_an_image_parts_prompts_from_its_block_on(host):
 def test_keys_do_not_depend_on_how_the_tokens_arrived(pieces):
     def add(chain, pairs):
         extras_at = {i: extra for i, (_, extra) in enumerate(pairs) if extra is not None}
-        chain.add(Addition([token for token, _ in pairs], extras_at))
+        chain.add(NewTokens([token for token, _ in pairs], extras_at))
 
-    whole, grown = (Chain(bytes(32), N, None, None) for _ in range(2))
+    whole, grown = (TokenChain(bytes(32), N, None, None) for _ in range(2))
     add(whole, [pair for piece in pieces for pair in piece])
     for piece in pieces:
         before = grown.num_tokens

@@ -167,8 +167,8 @@ class PrefixMachine(RuleBasedStateMachine):
         prefix = self.engine.prefix
         for tokens, salt in self.opened:
             keys = prefix._read_prompt(tokens, salt, None, None).keys
-            for ledger in prefix._tiers.groups[0].ledger, self.engine.host.ledger:
-                present = [key in ledger for key in keys]
+            for manager in prefix._tiers.groups[0].manager, self.engine.host.manager:
+                present = [key in manager for key in keys]
                 assert present == sorted(present, reverse=True)
 
     @rule(tokens=PROMPTS, salt=SALTS)

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 import kvcuda as kv
-from kvcuda.offload._link import Lane
+from kvcuda.offload._link import TransferQueue
 from kvcuda.offload._spills import Spills
 from kvcuda.stores._disk import Disk
 from kvcuda.stores._disk_files import BlockFiles
@@ -69,8 +69,8 @@ def assert_nothing_is_held(engine):
     assert prefix.num_free_blocks == engine.cache.num_blocks
     tiers = prefix._tiers
     for host in engine.host, *tiers.writers[0]._scratch, *tiers.readers[0]._scratch.values():
-        host.ledger.reap()
-        assert host.ledger.num_idle() == host.ledger.size
+        host.manager.collect_released()
+        assert host.manager.num_idle() == host.manager.size
 
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
@@ -157,7 +157,7 @@ def test_spills_that_outlive_their_neighbours_are_gathered(s, policy):
         for number in range(40):
             engine.serve(numbered(number, 1))
             keep_hot(engine, range(1, 13))
-        assert len(engine.host.ledger) >= 37
+        assert len(engine.host.manager) >= 37
         engine.empty_device()
         assert [engine.load(prompt("N"), hot) for hot in range(1, 13)] == [1] * 12
 
@@ -171,14 +171,14 @@ def test_all_slabs_but_one_are_half_full(s, policy):
             salt = int(draw.paretovariate(0.4))
             engine.serve(prompt(random.Random(salt).choices("aANN", k=2)), salt)
             live = {}
-            for slot in range(30):
-                for address, nbytes in [(a.ctypes.data, len(a)) for a in tier.pieces(slot)[1:]]:
-                    slab = (address - tier.pieces(0)[0].ctypes.data) // BODY
+            for block in range(30):
+                for address, nbytes in [(a.ctypes.data, len(a)) for a in tier.segments(block)[1:]]:
+                    slab = (address - tier.segments(0)[0].ctypes.data) // BODY
                     live[slab] = live.get(slab, 0) + nbytes
             assert live.keys() <= set(range(30))
             assert sum(2 * nbytes < BODY for nbytes in live.values()) <= 1
-            tier.ledger.reap()
-            assert tier.ledger.num_idle() == 30 - len(live)
+            tier.manager.collect_released()
+            assert tier.manager.num_idle() == 30 - len(live)
         assert engine.hits[1] > 20
 
 
@@ -216,7 +216,7 @@ def test_a_spill_is_not_moved_before_it_has_arrived(dev, s):
 
 def test_an_offload_that_fails_keeps_no_reservation(dev, s, monkeypatch):
     with Engine(s, host=4) as engine:
-        monkeypatch.setattr(Lane, "_move", Mock(side_effect=MemoryError("no staging")))
+        monkeypatch.setattr(TransferQueue, "_move", Mock(side_effect=MemoryError("no staging")))
         engine.serve(prompt("ab"))
         dev.synchronize()
         assert (engine.host_bytes, engine.load(prompt("ab"))) == (4 * BODY, 2)
@@ -333,7 +333,9 @@ def test_no_room_for_the_table_of_a_hit_is_a_miss_that_loses_nothing(
     with Engine(s, host=host_blocks, disk=tmp_path, spec=BF16, packed=packed) as engine:
         assert engine.load(tokens) == 3
         with monkeypatch.context() as patch:
-            patch.setattr("kvcuda.offload._mover.Spillway", Mock(side_effect=MemoryError("no pin")))
+            patch.setattr(
+                "kvcuda.offload._mover.SpillTable", Mock(side_effect=MemoryError("no pin"))
+            )
             assert from_host(engine, tokens) == 0
         assert engine.prefix.num_free_blocks == 8
         assert engine.host_bytes == host_blocks * BODY
@@ -345,7 +347,7 @@ def test_no_room_for_the_table_of_a_hit_is_a_miss_that_loses_nothing(
 def test_a_hit_that_runs_out_of_memory_half_way_is_computed_after_what_it_queued(
     dev, s, tmp_path, monkeypatch, tier
 ):
-    real = Lane._move
+    real = TransferQueue._move
 
     def fail(*args):
         real(*args)
@@ -355,7 +357,7 @@ def test_a_hit_that_runs_out_of_memory_half_way_is_computed_after_what_it_queued
         engine.serve(prompt("aB"))
         engine.empty_device()
         with stalled(dev, "retrieve"), monkeypatch.context() as patch:
-            patch.setattr(Lane, "_move", fail)
+            patch.setattr(TransferQueue, "_move", fail)
             request = engine.open(prompt("aB"))
             assert (request.seq.num_cached, s.record().done()) == (0, False)
         request.compute().check().seq.close()

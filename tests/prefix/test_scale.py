@@ -39,7 +39,8 @@ SCRIPT = """
     small = filled(caches[0])
     before = rss()
     large = filled(caches[1])
-    figures = {"bytes": (rss() - before) / BLOCKS, "indexed": len(large[0]._tiers.groups[0].ledger)}
+    manager = large[0]._tiers.groups[0].manager
+    figures = {"bytes": (rss() - before) / BLOCKS, "indexed": len(manager)}
     # The two take turns, so that both meet the same noise. Each miss evicts a whole prompt.
     times = [
         [(seconds(prefix, last + i, 0), seconds(prefix, last + i, LENGTH * 16))

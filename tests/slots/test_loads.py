@@ -211,14 +211,14 @@ def test_a_miss_overtakes_prefetches(s, make, source, load_threads):
 
 
 def test_a_miss_has_at_most_one_prefetched_copy_ahead_of_it(s, make, source, monkeypatch):
-    cache, queued, real = make(5), [], _tier.Tier.array
+    cache, queued, real = make(5), [], _tier.SlotTier.array
 
     def array(tier, slot):
         if not tier.on_host:
             queued.append(slot)
         return real(tier, slot)
 
-    monkeypatch.setattr(_tier.Tier, "array", array)
+    monkeypatch.setattr(_tier.SlotTier, "array", array)
     with hold(cache._loader.stream):
         cache.prefetch(list("abcd"))
         eventually(lambda: len(source.calls) == 4 and queued)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kvcuda.stores._disk import BLOCKS_NAME, INDEX_NAME
-from kvcuda.stores._store import RAW, Write
+from kvcuda.stores._store import RAW, StoreWrite
 
 SIZE = 4096
 
@@ -34,7 +34,7 @@ def content(key, size=SIZE, offset=0):
 
 
 def write_of(keys, first=0, size=SIZE, encoding=RAW):
-    return Write(keys, first, [[content(key, size)] for key in keys[first:]], encoding)
+    return StoreWrite(keys, first, [[content(key, size)] for key in keys[first:]], encoding)
 
 
 def put(disk, keys, first=0, size=SIZE, encoding=RAW):

@@ -11,7 +11,7 @@ import pytest
 
 from kvcuda.stores import _disk_index
 from kvcuda.stores._disk import INDEX_NAME, Disk
-from kvcuda.stores._store import PACKED, RAW, Write
+from kvcuda.stores._store import PACKED, RAW, StoreWrite
 
 from .helpers import (
     SIZE,
@@ -44,7 +44,9 @@ def test_round_trip(open_disk, folder, monkeypatch, size, offset, direct):
     keys, opened, real = chain("abc"), [], os.open
     disk = open_disk(size=size)
     monkeypatch.setattr(os, "open", lambda *args: opened.append(args) or real(*args))
-    assert disk.write([Write(keys, 0, [[content(key, size, offset)] for key in keys], RAW)]) == [3]
+    assert disk.write(
+        [StoreWrite(keys, 0, [[content(key, size, offset)] for key in keys], RAW)]
+    ) == [3]
     disk.close()
     monkeypatch.undo()
     assert any(args[1] & os.O_DIRECT for args in opened) == direct
@@ -75,7 +77,7 @@ def test_a_block_in_pieces_passes_the_page_cache_by(open_disk, folder, monkeypat
         monkeypatch.setattr(os, name, spy(name, getattr(os, name)))
     block = [content(bytes(i), nbytes, offset) for i, nbytes in enumerate(sizes)]
     out = [buffer(nbytes, offset) for nbytes in sizes]
-    assert disk.write([Write([key], 0, [block], PACKED)]) == [1]
+    assert disk.write([StoreWrite([key], 0, [block], PACKED)]) == [1]
     [entry] = disk.find([key])
     assert (entry.size, entry.encoding, disk.read(entry, into(*out))) == (size, PACKED, True)
     assert b"".join(out) == b"".join(block) == path_of(folder, entry).read_bytes()

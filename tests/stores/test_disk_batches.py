@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcuda.stores._disk import INDEX_NAME, Disk
-from kvcuda.stores._store import PACKED, RAW, Write
+from kvcuda.stores._store import PACKED, RAW, StoreWrite
 
 from .helpers import (
     SIZE,
@@ -82,7 +82,7 @@ def test_a_chain_that_gains_a_block_is_read_only_at_its_ends(open_disk):
     disk, keys = open_disk(2000, 8), chain(range(1100))
     put(disk, keys[:1000], size=8)
     assert disk.depths([(watched := Watched(keys), 1001)], used=True) == [1000]
-    assert disk.write([Write(watched, 1000, [[content(keys[1000], 8)]], RAW)]) == [1]
+    assert disk.write([StoreWrite(watched, 1000, [[content(keys[1000], 8)]], RAW)]) == [1]
     assert depth(disk, watched, 1001) == 1001
     assert watched.read == {0, 999, 1000}
 
@@ -165,7 +165,7 @@ def test_mixes_of_chains_under_a_tight_budget(budget, calls):
             # Twins have one size, so that it does not matter which of them is stored.
             size_of = {key: size for keys, _, size in specs for key in keys}
             writes = [
-                Write(keys, first, [[content(key, size_of[key])] for key in keys[first:]], RAW)
+                StoreWrite(keys, first, [[content(key, size_of[key])] for key in keys[first:]], RAW)
                 for keys, first, _ in specs
             ]
             add(writes, wanted := dict(sizes), float("inf"))

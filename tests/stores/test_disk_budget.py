@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcuda.stores._disk import Disk
-from kvcuda.stores._store import PACKED, Write
+from kvcuda.stores._store import PACKED, StoreWrite
 
 from .helpers import (
     SIZE,
@@ -69,7 +69,7 @@ def test_each_block_counts_at_its_own_size(open_disk, folder):
     disk, keys, sizes = open_disk(3), chain("abcde"), [3000, 4200, 3000, 2089, 1]
     put(disk, chain("x"))
     blocks = [[content(key, size)] for key, size in zip(keys, sizes, strict=True)]
-    assert disk.write([Write(keys, 0, blocks, PACKED)]) == [3]  # The next is 1 too large.
+    assert disk.write([StoreWrite(keys, 0, blocks, PACKED)]) == [3]  # The next is 1 too large.
     assert load(disk, keys) == 3
     assert disk.nbytes == on_disk(folder) == 10_200
     assert put(disk, keys[:4], 3, 2088) == 1

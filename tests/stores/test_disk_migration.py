@@ -43,7 +43,9 @@ def test_a_migration_that_fails_changes_nothing_and_is_tried_again(open_disk, fo
     shutil.copytree(DATA / "disk_v1", folder)
     before = (folder / INDEX_NAME).read_bytes()
     with monkeypatch.context() as patch, one_warning("dropping writes.*No space"):
-        patch.setattr(_disk_index.Tables, "recount", Mock(side_effect=OSError("No space left")))
+        patch.setattr(
+            _disk_index.IndexTables, "recount", Mock(side_effect=OSError("No space left"))
+        )
         disk = open_disk()
     assert (load(disk, chain("abc")), (folder / INDEX_NAME).read_bytes()) == (0, before)
     assert (put(disk, chain("z")), load(disk, chain("abc"))) == (1, 3)

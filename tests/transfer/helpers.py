@@ -22,7 +22,7 @@ SECRET = "a secret for the tests only"
 MODEL = kv.CacheSpec(num_layers=4, num_kv_heads=4, head_dim=32, block_size=16, dtype="bfloat16")
 PATIENCE = 60  # Seconds that only a hang takes.
 TCP = {"UCX_TLS": "tcp,self,cuda_copy"}  # NIXL insists on the last where there is a GPU.
-SLOTS = 32
+BUFFERS = 32
 AXES = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}
 
 eventually = partial(helpers.eventually, patience=PATIENCE)
@@ -32,7 +32,7 @@ MOMENT = 0.15  # Long enough for what must not happen to happen.
 
 def staging_for(blocks, spec=MODEL):
     """Staging whose parcels hold so many whole blocks."""
-    return int(blocks * spec.block_bytes) * SLOTS
+    return int(blocks * spec.block_bytes) * BUFFERS
 
 
 class Outcome(NamedTuple):
@@ -162,7 +162,7 @@ class Rank:
     def freeze_before_write(self, number, part=0.0):
         """Stop this process as it makes that write, of which `part` has landed. It can go on."""
         engine, seen = self.endpoint._engine, []
-        wire, real = engine.home.wire, engine.home.wire.write
+        wire, real = engine.resources.wire, engine.resources.wire.write
 
         def write(source, nbytes, *rest):
             if len(seen) == number:
@@ -170,8 +170,8 @@ class Rank:
                     seen.append(real(source, int(nbytes * part), *rest))
                 eventually(lambda: all(each.done() for each in seen))
                 for connection in engine.connections.by_name.values():
-                    for leg in connection.outgoing.legs.values():
-                        leg._land(leg.want)
+                    for transfer in connection.outgoing.transfers.values():
+                        transfer._land(transfer.want)
                 engine.connections.outbox.flush()
                 time.sleep(0.2)  # Lets the messages about earlier writes leave.
                 wire.write = real
@@ -184,7 +184,7 @@ class Rank:
     def freeze_after_write(self):
         """Stop this process once its next write has landed, before the peer is told."""
         engine = self.endpoint._engine
-        wire, real = engine.home.wire, engine.home.wire.write
+        wire, real = engine.resources.wire, engine.resources.wire.write
 
         def write(*args):
             engine.connections.outbox.flush()
@@ -196,7 +196,7 @@ class Rank:
         wire.write = write
 
     def die_at_message(self, number):
-        channel, count = self.endpoint._home.channel, itertools.count()
+        channel, count = self.endpoint._resources.channel, itertools.count()
         real = channel.post
 
         def post(route, data):
@@ -207,7 +207,7 @@ class Rank:
         channel.post = post
 
     def freeze_after_announcing(self):
-        channel = self.endpoint._home.channel
+        channel = self.endpoint._resources.channel
         real = channel.post
 
         def post(route, data):
@@ -234,9 +234,15 @@ class Rank:
     def leftovers(self):
         """What the endpoint still keeps of sessions and peers."""
         engine = self.endpoint._engine
-        connections, wire = engine.connections, engine.home.wire
-        kept = engine._jobs, engine._polled, engine._claims, wire._targets, connections.leaving
-        kept += connections._by_route, engine.home.staging._waiting
+        connections, wire = engine.connections, engine.resources.wire
+        kept = (
+            engine._sessions,
+            engine._polled,
+            engine._open_keys,
+            wire._targets,
+            connections.leaving,
+        )
+        kept += connections._by_route, engine.resources.staging._waiting
         return sum(map(len, kept)) + sum(not write.done() for write in wire._writes.kept)
 
 
@@ -302,5 +308,5 @@ class Remote:
         return self.process.exitcode
 
 
-def wait_for_unpack(rank, request):
-    eventually(lambda: rank.sessions[request]._job.legs[0].link_bytes)
+def wait_for_scatter(rank, request):
+    eventually(lambda: rank.sessions[request]._state.transfers[0].link_bytes)

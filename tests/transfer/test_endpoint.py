@@ -15,14 +15,14 @@ from kvcuda.transfer import _engine
 
 from ..helpers import run_script
 from .helpers import (
+    BUFFERS,
     MODEL,
     MOMENT,
     OK,
     PATIENCE,
     SECRET,
-    SLOTS,
     eventually,
-    wait_for_unpack,
+    wait_for_scatter,
 )
 
 
@@ -69,7 +69,7 @@ def test_bad_calls_change_nothing(rank, options, error, message):
         ({"shard": kv.Shard(4, tp_size=2)}, ValueError, "holds 2 heads, but the cache has 4"),
         ({"transport": "rdma"}, ValueError, "transport must be"),
         ({"staging": "host"}, ValueError, "staging must be"),
-        ({"staging_bytes": 8192 * SLOTS - 1}, ValueError, "staging_bytes is"),
+        ({"staging_bytes": 8192 * BUFFERS - 1}, ValueError, "staging_bytes is"),
         ({"secret": SECRET}, ValueError, 'for transport="nixl"'),
         ({"transport": "nixl"}, TypeError, "needs a secret"),
         ({"transport": "nixl", "secret": "short"}, ValueError, "secret has 5 bytes"),
@@ -152,7 +152,7 @@ def test_a_failed_endpoint_frees_no_block_that_is_being_written(pair, unpacking)
     p.stream.synchronize()
     with unpacking:
         d.recv(1, [2, 3], "p")
-        wait_for_unpack(d, 1)
+        wait_for_scatter(d, 1)
         d.endpoint._engine.tell(Mock(side_effect=RuntimeError))
         time.sleep(MOMENT)
         assert not d.sessions[1].done()
@@ -165,7 +165,7 @@ def test_a_send_that_cannot_be_laid_out_fails_alone(pair, monkeypatch, first):
     steps = [lambda: p.send(1, [0], "d"), lambda: d.recv(1, [1], "p")]
     with monkeypatch.context() as patch:
         patch.setattr(
-            p.endpoint._home.groups[0], "section", Mock(side_effect=RuntimeError("no luck"))
+            p.endpoint._resources.groups[0], "section", Mock(side_effect=RuntimeError("no luck"))
         )
         for step in steps if first == "send" else steps[::-1]:
             step()
@@ -204,7 +204,7 @@ def test_a_small_cache_gets_little_staging_and_it_suffices(dev, packed):
     bits = np.random.default_rng(0).integers(0, 2**16, ours.keys[0].shape, np.uint16)
     ours.keys[0].view("uint16").copy_from(bits)
     with kv.Endpoint(ours, "p", model="m") as p, kv.Endpoint(theirs, "d", model="m") as d:
-        assert p._home.staging.slot_bytes == 2 * spec.block_bytes
+        assert p._resources.staging.buffer_bytes == 2 * spec.block_bytes
         p.connect(d.address)
         d.recv([0, 1], "p", request_id=1)
         p.send([0, 1], "d", request_id=1, packed=packed).wait()

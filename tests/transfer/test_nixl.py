@@ -148,12 +148,13 @@ def test_a_process_exits_cleanly_beside_the_systems_rdma_libraries():
 def test_the_most_peers_can_be_dialled():
     script = f"""
         import resource, time
-        from kvcuda.transfer._bell import Bell
+        from kvcuda.transfer._doorbell import Doorbell
         from kvcuda.transfer._zmq import ZmqChannel
 
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        dialler, listener = (ZmqChannel("127.0.0.1:0", {SECRET.encode()!r}, Bell()) for _ in "ab")
+        secret = {SECRET.encode()!r}
+        dialler, listener = (ZmqChannel("127.0.0.1:0", secret, Doorbell()) for _ in "ab")
         for number in range({MAX_PEERS}):
             dialler.post(dialler.dial(dialler.resolve(listener.address)), b"%d" % number)
         heard, deadline = set(), time.monotonic() + 60

@@ -21,7 +21,7 @@ def on(*cases):
 
 
 def freeze_after_a_write(q, d):
-    """Its parcels then lie in their slots, unannounced, while another sender writes."""
+    """Its parcels then lie in their buffers, unannounced, while another sender writes."""
     q.connect(d.get("address"))
     q.freeze_after_write()
     q.send(2, [0], "d")
@@ -117,7 +117,7 @@ def test_a_resumed_sender_reaches_neither_the_blocks_nor_another_transfer(remote
 
 
 @on_host
-def test_a_late_write_into_a_reused_slot_is_noticed_and_the_parcel_resent(remote):
+def test_a_late_write_into_a_reused_buffer_is_noticed_and_the_parcel_resent(remote):
     p, d, q = (remote(name, **SMALL) for name in "pdq")
     proxy = Proxy(d.get("address"))
     p.connect(proxy.address)

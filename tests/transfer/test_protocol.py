@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kvcuda.testing import hold
 from kvcuda.transfer import _protocol
-from kvcuda.transfer._bell import Bell
+from kvcuda.transfer._doorbell import Doorbell
 from kvcuda.transfer._local import LocalChannel
 from kvcuda.transfer._protocol import (
     MAX_FRAME_BYTES,
@@ -43,9 +43,9 @@ FIRST = Written(0, 0, 0, 0, 4, 0, 1, BLOCK, False, 0)  # Zeros have the checksum
 
 class Mock:
     def __init__(self, target, name="mock", channel=None, **changes):
-        self.channel, self.heard = channel or LocalChannel(Bell()), []
+        self.channel, self.heard = channel or LocalChannel(Doorbell()), []
         self.route = self.channel.dial(self.channel.resolve(target.get("address")))
-        self.target, hello = target, target.endpoint._home.hello
+        self.target, hello = target, target.endpoint._resources.hello
         own = {field: changes.pop(field) for field in ("card", "groups") if field in changes}
         groups = [hello.groups[0]._replace(**changes)]
         self.hello = hello._replace(name=name, instance=name, **{"groups": groups, **own})
@@ -70,16 +70,18 @@ class Mock:
         return self
 
     def start(self, request, blocks, parcels, **options):
-        """Have the target receive from us. Returns its Want, and the slots granted ahead."""
+        """Have the target receive from us. Returns its Want, and the buffers granted ahead."""
         self.target.recv(request, blocks, self.hello.name, **options)
         self.want = self.hear(Want)
         self.say(Ask(self.want.serial, parcels))
-        return from_mask(self.want.slots)
+        return from_mask(self.want.buffer_mask)
 
-    def write(self, slot, byte=0, **changes):
-        self.target.endpoint._home.staging.slots[slot].memory.copy_from(np.uint8([byte]))
+    def write(self, buffer_id, byte=0, **changes):
+        self.target.endpoint._resources.staging.buffers[buffer_id].memory.copy_from(
+            np.uint8([byte])
+        )
         self.target.cache.device.synchronize()
-        self.say(FIRST._replace(serial=self.want.serial, slot=slot, **changes))
+        self.say(FIRST._replace(serial=self.want.serial, buffer_id=buffer_id, **changes))
 
     def stop(self):
         self.say(Stop(self.want.serial, "cancelled", True))
@@ -124,7 +126,7 @@ def assert_serves(p, d):
         (FIRST._replace(end_piece=0, nbytes=0), "out of range"),
         (FIRST._replace(nbytes=BLOCK - 1), "a parcel is malformed"),
         (FIRST._replace(nbytes=16, packed=True), "a parcel is malformed"),
-        (FIRST._replace(nbytes=2**40), "more than a slot"),
+        (FIRST._replace(nbytes=2**40), "more than a buffer"),
         (WANT._replace(group=1), "group 1 is wanted"),
         (WANT._replace(end_layer=2**61), "but this endpoint holds"),
         (WANT._replace(first_head=3, end_head=5), "but this endpoint holds"),
@@ -136,10 +138,10 @@ def assert_serves(p, d):
 def test_a_bad_message_is_refused_by_name(pair, mock, message, cause):
     p, d = pair
     peer = mock(d).greet()
-    (slot,) = peer.start(1, [1, 2], 1)
+    (buffer_id,) = peer.start(1, [1, 2], 1)
     if isinstance(message, Ask | Written):
         message = message._replace(serial=peer.want.serial)
-    peer.say(message._replace(slot=slot) if isinstance(message, Written) else message)
+    peer.say(message._replace(buffer_id=buffer_id) if isinstance(message, Written) else message)
     assert cause in peer.hear(Refusal).reason
     assert cause in d.finish(1).message
     assert d.finish(1).blocks == (1, 2)
@@ -149,15 +151,15 @@ def test_a_bad_message_is_refused_by_name(pair, mock, message, cause):
     d.settle()
 
 
-@pytest.mark.parametrize(("parcels", "cause"), [(1, "no slot granted"), (2, "out of order")])
+@pytest.mark.parametrize(("parcels", "cause"), [(1, "no buffer granted"), (2, "out of order")])
 def test_a_parcel_needs_a_grant_and_comes_once(pair, mock, parcels, cause):
     _, d = pair
     peer = mock(d).greet()
-    slots = peer.start(1, [1, 2], parcels)
-    slots += from_mask(peer.hear(Grant).slots) if parcels > 1 else slots
-    peer.write(slots[0])
-    eventually(lambda: d.sessions[1]._job.valid_tokens())
-    peer.write(slots[1])
+    buffer_ids = peer.start(1, [1, 2], parcels)
+    buffer_ids += from_mask(peer.hear(Grant).buffer_mask) if parcels > 1 else buffer_ids
+    peer.write(buffer_ids[0])
+    eventually(lambda: d.sessions[1]._state.valid_tokens())
+    peer.write(buffer_ids[1])
     assert cause in d.finish(1).message
     assert d.finish(1).blocks == (2,)
 
@@ -165,16 +167,16 @@ def test_a_parcel_needs_a_grant_and_comes_once(pair, mock, parcels, cause):
 def test_nothing_is_valid_until_its_checksum_matches(pair, mock, s):
     _, d = pair
     peer, second = mock(d).greet(), {"number": 1, "first_piece": 1, "end_piece": 2}
-    slots = [*peer.start(1, [1, 2], 2), *from_mask(peer.hear(Grant).slots)]
-    peer.write(slots[0], byte=1)
-    peer.write(slots[1], **second)
+    buffer_ids = [*peer.start(1, [1, 2], 2), *from_mask(peer.hear(Grant).buffer_mask)]
+    peer.write(buffer_ids[0], byte=1)
+    peer.write(buffer_ids[1], **second)
     assert peer.hear(Resend).number == 0
-    (slot,) = from_mask(peer.hear(Grant).slots)
+    (buffer_id,) = from_mask(peer.hear(Grant).buffer_mask)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(s.wait, d.sessions[1].layer(0))
         time.sleep(0.1)
         is_early = waiting.done() or d.sessions[1].done()
-        peer.write(slot)
+        peer.write(buffer_id)
     assert not is_early
     assert peer.hear(Verdict).reason == ""
     assert not any(layer[1:3].view("uint16").numpy().any() for layer in d.cache.keys)
@@ -183,12 +185,12 @@ def test_nothing_is_valid_until_its_checksum_matches(pair, mock, s):
 def test_a_parcel_that_stays_damaged_fails_the_session_from_there_on(pair, mock):
     _, d = pair
     peer = mock(d).greet()
-    (slot,) = peer.start(1, [1, 2, 3], 1)
-    peer.write(slot)
+    (buffer_id,) = peer.start(1, [1, 2, 3], 1)
+    peer.write(buffer_id)
     peer.say(Ask(peer.want.serial, 1))
     for _ in range(4):
-        (slot,) = from_mask(peer.hear(Grant).slots)
-        peer.write(slot, byte=1, number=1, first_piece=1, end_piece=3, nbytes=2 * BLOCK)
+        (buffer_id,) = from_mask(peer.hear(Grant).buffer_mask)
+        peer.write(buffer_id, byte=1, number=1, first_piece=1, end_piece=3, nbytes=2 * BLOCK)
     assert "failed its checksum 4 times" in d.finish(1).message
     assert d.finish(1).blocks == (2, 3)
 
@@ -197,8 +199,8 @@ def test_a_damaged_last_parcel_fails_a_session_whose_sender_has_left(pair, mock,
     _, d = pair
     peer = mock(d).greet()
     with hold(s):
-        (slot,) = peer.start(1, [1], 1, stream=s)
-        peer.say(FIRST._replace(serial=peer.want.serial, slot=slot, checksum=1))
+        (buffer_id,) = peer.start(1, [1], 1, stream=s)
+        peer.say(FIRST._replace(serial=peer.want.serial, buffer_id=buffer_id, checksum=1))
         peer.channel.hang_up(peer.route)
         eventually(lambda: "mock" not in d.get("peers"))
     assert d.finish(1)[::2] == ("failed", (1,))
@@ -229,16 +231,16 @@ def test_a_bad_receiver_fails_the_send(pair, mock, messages, cause):
 def test_a_parcel_announced_after_giving_up_is_not_unpacked(pair, mock):
     _, d = pair
     peer = mock(d).greet()
-    (slot,) = peer.start(1, [1, 2], 1)
+    (buffer_id,) = peer.start(1, [1, 2], 1)
     d.sessions[1].cancel()
     d.fill([1, 2], 0x77)
-    peer.write(slot)
+    peer.write(buffer_id)
     peer.stop()
     d.settle()
     assert d.wrong_blocks() == []
 
 
-def hold_slots(peer, request):
+def hold_buffers(peer, request):
     """All that it can get, which is 4 ahead while those last, and its window."""
     peer.start(request, range(16), 16)
     peer.hear(Grant)
@@ -257,12 +259,12 @@ def test_a_sender_admits_to_a_write_that_it_lost(pair, mock, monkeypatch, fate):
         made.done = lambda: made.is_lost
         if fate == "never ends":
             second.channel.hang_up(second.route)
-        p.endpoint._home.bell.ring()
+        p.endpoint._resources.bell.ring()
         return made
 
-    monkeypatch.setattr(p.endpoint._home.wire, "write", write)
+    monkeypatch.setattr(p.endpoint._resources.wire, "write", write)
     p.send(1, [1, 2], "mock")
-    peer.say(WANT._replace(slots=1))
+    peer.say(WANT._replace(buffer_mask=1))
     assert not peer.hear(Stop).quiet
     assert peer.hear(Stop)[2:] == (True, True)
 
@@ -277,17 +279,17 @@ def test_a_dropped_peer_is_told_on_each_connection(pair, mock):
 
 def test_receives_that_end_while_staging_is_full_are_forgotten(pair, mock):
     _, d = pair
-    hold_slots(peer := mock(d).greet(), 1)
+    hold_buffers(peer := mock(d).greet(), 1)
     serials = [peer.want.serial]
     peer.start(2, range(16), 16)
     serials.append(peer.want.serial)
-    (line,) = d.endpoint._home.staging._waiting.values()
+    (line,) = d.endpoint._resources.staging._waiting.values()
     eventually(lambda: len(line) == 2)
     for request in 1, 2:
         d.sessions[request].cancel()
-    assert not d.endpoint._home.staging._waiting
+    assert not d.endpoint._resources.staging._waiting
     peer.start(3, [0], 1, timeout=1)
-    assert "'mock' waits for a staging slot" in d.finish(3).message
+    assert "'mock' waits for a staging buffer" in d.finish(3).message
     peer.say(*(Stop(serial, "cancelled", True) for serial in serials))
     d.settle()
 
@@ -325,7 +327,7 @@ def test_fourteen_silent_senders_starve_nobody(pair, mock):
     p, d = pair
     silent = [mock(d, f"mock{i}").greet() for i in range(14)]
     for request, peer in enumerate(silent, 10):
-        hold_slots(peer, request)
+        hold_buffers(peer, request)
         d.sessions[request].cancel()
     assert_serves(p, d)
     for request in 30, 31, 32:  # These do stop it receiving, but not sending.
@@ -345,7 +347,7 @@ def test_over_zeromq_large_messages_and_other_keys_are_refused(rank, mock):
     p.connect(d.get("address"))
 
     def channel():
-        return ZmqChannel("127.0.0.1:0", SECRET.encode(), Bell())
+        return ZmqChannel("127.0.0.1:0", SECRET.encode(), Doorbell())
 
     peer = mock(d, channel=channel())
     peer.say(b"x" * (MAX_FRAME_BYTES + 1))
@@ -370,7 +372,7 @@ def test_over_zeromq_large_messages_and_other_keys_are_refused(rank, mock):
 
     peer = mock(p, channel=channel(), card="pinned 0 4096 bm9uc2Vuc2U=").greet()
     p.send(1, [1, 2], "mock")
-    peer.say(WANT._replace(slots=1))
+    peer.say(WANT._replace(buffer_mask=1))
     assert "NIXL could not write" in p.finish(1).message
     assert_serves(p, d)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import kvcuda as kv
 from kvcuda.testing import hold
-from kvcuda.transfer import _engine, _job
+from kvcuda.transfer import _engine, _session_state
 
 from ..prefix.helpers import N
 from ..prefix.server import FULL, STATE, Server, window
@@ -87,10 +87,10 @@ def test_any_model_goes_on_from_what_it_received(dev, data):
             target.seq.close()
         for each in p, d:
             each.poll()
-            assert not any(group.ledger.num_held for group in reaped(each))
+            assert not any(group.manager.num_held for group in collected(each))
 
 
-def reaped(server):
+def collected(server):
     server.prefix.num_free_blocks  # noqa: B018
     return server.prefix._tiers.groups
 
@@ -141,7 +141,7 @@ def test_layers_of_each_group_leave_as_they_are_published(workers):
     p.step([source], [0], [TOKENS])
     for group in 1, 0, 2:
         for layer in range(GROUPS[group].num_layers):
-            assert not received._job.has_layer(group, layer)
+            assert not received._state.has_layer(group, layer)
             sent[0].publish(layer + 1, group=group)
             if group < 2:  # A state leaves whole.
                 d.stream.wait(received.layer(layer, group=group))
@@ -179,14 +179,14 @@ def test_a_closed_prefix_cache_keeps_its_blocks_until_its_sessions_end(workers):
 
 def stop_after(worker, parcels):
     """Make its sends fail after so many parcels have been announced."""
-    wire, made = worker.endpoint._home.wire, []
+    wire, made = worker.endpoint._resources.wire, []
     real = wire.write
 
     def write(*args):
         if len(made) == parcels:
             for connection in worker.endpoint._engine.connections.by_name.values():
-                for leg in connection.outgoing.legs.values():
-                    leg._land(leg.want)
+                for transfer in connection.outgoing.transfers.values():
+                    transfer._land(transfer.want)
             raise ConnectionError("the link is down")
         made.append(real(*args))
         made[-1].event.synchronize()
@@ -272,7 +272,7 @@ def test_poll_keeps_the_order_opened_and_waits_for_no_send(workers):
 def test_bad_calls_change_nothing(workers):
     p, d = workers(GROUPS, blocks=8)
     source, target, waiting = p.run(p.admit(TOKENS)), d.admit(TOKENS), d.open(TOKENS)
-    free = [group.ledger.num_available() for group in reaped(d)]
+    free = [group.manager.num_available() for group in collected(d)]
     for call, error, message in [
         (lambda: d.recv(waiting, "p"), ValueError, "not ready"),
         (lambda: d.recv(source, "p"), ValueError, "not in this endpoint's cache"),
@@ -286,7 +286,7 @@ def test_bad_calls_change_nothing(workers):
     ]:
         with pytest.raises(error, match=message):
             call()
-    assert [group.ledger.num_available() for group in reaped(d)] == free
+    assert [group.manager.num_available() for group in collected(d)] == free
     d.recv(target, "p")
     with pytest.raises(ValueError, match="not ready"):
         d.run(target)
@@ -351,7 +351,7 @@ def test_the_kv_of_another_prompt_is_refused(workers, other):
 
 
 def test_a_send_that_comes_after_a_full_hit_has_ended_is_known_by_its_tokens(workers, monkeypatch):
-    monkeypatch.setattr(_job, "ALONE_SECONDS", 0.01)
+    monkeypatch.setattr(_session_state, "ALONE_SECONDS", 0.01)
     p, d = workers(GROUPS)
     tokens = TOKENS[: 2 * N + 1]
     d.serve(tokens)

@@ -12,9 +12,9 @@ import pytest
 
 import kvcuda as kv
 from kvcuda.testing import hold
-from kvcuda.transfer import _job
-from kvcuda.transfer._job import Job
+from kvcuda.transfer import _session_state
 from kvcuda.transfer._protocol import Verdict, Want, decode
+from kvcuda.transfer._session_state import SessionState
 
 from ..helpers import bits
 from .helpers import (
@@ -24,7 +24,7 @@ from .helpers import (
     PATIENCE,
     Rank,
     staging_for,
-    wait_for_unpack,
+    wait_for_scatter,
 )
 
 
@@ -66,14 +66,14 @@ def test_many_threads_share_a_connection_and_the_least_staging(rank):
 
 def test_sessions_that_wait_for_staging_cost_nothing(pair, monkeypatch):
     (p, d), count, steps = pair, 1000, itertools.count()
-    step = Job.step
+    step = SessionState.step
 
-    def counted(job):
-        step(job)
-        if job.request.direction == "recv" and not job.is_moving:
+    def counted(state):
+        step(state)
+        if state.args.direction == "recv" and not state.is_moving:
             next(steps)
 
-    monkeypatch.setattr(Job, "step", counted)
+    monkeypatch.setattr(SessionState, "step", counted)
     sessions = [p.endpoint.send([0], "d", request_id=i) for i in range(count)]
     sessions += [d.endpoint.recv([i % 24], "p", request_id=i) for i in range(count)]
     for session in sessions:
@@ -85,7 +85,7 @@ def test_a_session_that_fits_the_window_takes_few_frames(rank, monkeypatch):
     """Each wakes the other engine, which beside Python costs a switch interval."""
     p, d = (rank(name, staging_bytes=staging_for(1)) for name in "pd")
     p.connect(d.get("address"))
-    channel = d.endpoint._home.channel
+    channel = d.endpoint._resources.channel
     monkeypatch.setattr(channel, "post", Mock(wraps=channel.post))
     d.recv(1, range(8), "p")
     p.send(1, range(8), "d")
@@ -142,7 +142,7 @@ def test_a_stream_waits_for_the_checksums_and_so_does_the_sender(pair, s, unpack
     with ThreadPoolExecutor(2) as pool, unpacking:
         d.recv(1, [2, 3], "p", timeout=1)
         waits = [pool.submit(s.wait, each) for each in (d.sessions[1], d.sessions[1].layer(0))]
-        wait_for_unpack(d, 1)
+        wait_for_scatter(d, 1)
         time.sleep(1 + MOMENT)  # All has arrived, so the deadline no longer counts.
         assert not any(each.done() for each in (*waits, p.sessions[1], d.sessions[1]))
     assert p.finish(1) == d.finish(1) == OK
@@ -156,7 +156,7 @@ def test_cancel_returns_only_once_nothing_more_can_be_written(pair, s, unpacking
     p.stream.synchronize()
     with ThreadPoolExecutor(1) as pool, unpacking:
         p.sessions[1].publish(1, stream=p.stream)
-        wait_for_unpack(d, 1)
+        wait_for_scatter(d, 1)
         cancelled = pool.submit(d.sessions[1].cancel)
         time.sleep(MOMENT)
         assert not cancelled.done()
@@ -196,7 +196,7 @@ def test_a_rejection_reaches_the_other_side(pair, who, started):
 
 
 def test_a_full_hit_that_ended_alone_is_not_taken_for_a_later_request(pair, monkeypatch):
-    monkeypatch.setattr(_job, "ALONE_SECONDS", 0.05)
+    monkeypatch.setattr(_session_state, "ALONE_SECONDS", 0.05)
     p, d = pair
     d.endpoint.recv([5, 6], "p", request_id=1, num_cached=32).wait(PATIENCE)
     time.sleep(MOMENT)
@@ -214,14 +214,14 @@ def test_no_byte_past_the_last_token_leaves_the_sender(pair, packed):
     p.imagine(1, [0, 1], range(20))  # The rest still holds an earlier request's 0xA5.
     p.upload([0, 1])
     for each in pair:
-        each.endpoint._home.wire.staging.copy_from(np.uint8([0]), stream=p.stream)
+        each.endpoint._resources.wire.staging.copy_from(np.uint8([0]), stream=p.stream)
     d.fill(range(24), 0)
     d.imagine(1, [5, 6], range(20))
     d.endpoint.recv([5, 6], "p", request_id=1, num_tokens=20, stream=p.stream)
     options = {"num_tokens": 20, "stream": p.stream, "packed": packed}
     p.endpoint.send([0, 1], "d", request_id=1, **options).wait(PATIENCE)
     assert d.wrong_blocks() == []
-    assert b"\xa5" * 8 not in d.endpoint._home.wire.staging.numpy().tobytes()
+    assert b"\xa5" * 8 not in d.endpoint._resources.wire.staging.numpy().tobytes()
 
 
 def test_waiting_for_a_busy_stream_takes_little_of_a_core(pair, s):
@@ -311,7 +311,7 @@ def test_packing_sends_fewer_bytes(rank):
     assert d.wrong_blocks() == []
 
 
-def test_a_packed_block_that_fits_no_slot_fails_its_session(rank):
+def test_a_packed_block_that_fits_no_buffer_fails_its_session(rank):
     p, d = (rank(name, staging_bytes=staging_for(1 / MODEL.num_layers)) for name in "pd")
     p.send(1, [0], p.connect(d.get("address")), packed=True)
     d.recv(1, [0], "p")

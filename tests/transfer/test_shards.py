@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import kvcuda as kv
 
 from ..helpers import LAYOUTS
-from .helpers import MODEL, OK, SLOTS, Rank
+from .helpers import BUFFERS, MODEL, OK, Rank
 
 SIZES = [1, 2, 4, 8]
 
@@ -54,7 +54,7 @@ def sides(draw, model):
     least = spec.block_bytes // spec.num_layers + 256
     options = {
         "layout": draw(st.sampled_from(LAYOUTS)),
-        "staging_bytes": SLOTS * least * draw(st.sampled_from([2, 3, 20])),
+        "staging_bytes": BUFFERS * least * draw(st.sampled_from([2, 3, 20])),
         "num_blocks": 24 // spec.block_size + 2,
     }
     return spec, [

@@ -17,7 +17,7 @@ import kvcuda as kv
 
 from ..prefix.helpers import N
 from ..prefix.server import FULL, Server
-from .helpers import PATIENCE, SLOTS, TCP, eventually
+from .helpers import BUFFERS, PATIENCE, TCP, eventually
 
 SPEC = replace(FULL, head_dim=64, v_head_dim=64)
 NUM_BLOCKS = 40  # Of a prompt. Each is a parcel.
@@ -57,7 +57,7 @@ class Machine(Server):
         os.environ.update(TCP, UCX_NET_DEVICES=name)
         super().__init__(kv.Device(device).stream(), [SPEC], 4 * NUM_BLOCKS)
         options = {"transport": "nixl", "secret": secret, "listen": f"{host}:7000"}
-        staging_bytes = SLOTS * SPEC.block_bytes
+        staging_bytes = BUFFERS * SPEC.block_bytes
         self.endpoint = kv.Endpoint(
             self.caches, name, model="m", staging_bytes=staging_bytes, **options
         )
@@ -71,7 +71,7 @@ class Machine(Server):
         return self.endpoint.connect(address)
 
     def cut_link_at_write(self, number):
-        wire, real = self.endpoint._home.wire, self.endpoint._home.wire.write
+        wire, real = self.endpoint._resources.wire, self.endpoint._resources.wire.write
         writes = iter(range(number, -1, -1))
 
         def write(*args):
