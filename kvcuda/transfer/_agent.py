@@ -84,13 +84,13 @@ def ucx_environment(loopback: bool) -> Iterator[None]:
 
 
 class Agent:
-    """It has UCX as its backend, and one registered range. Only one thread may use it."""
+    """An agent with the UCX backend and one registered range. Only one thread may use it."""
 
     def __init__(self, place: NixlAddress, nbytes: int, loopback: bool) -> None:
         self._library, self.handle = find_nixl()[1], c_void_p()
         name, config = f"kvcuda-{uuid.uuid4().hex}".encode(), _Config(num_workers=1)
         with contextlib.ExitStack() as on_error:
-            with ucx_environment(loopback), self._made("params") as params:
+            with ucx_environment(loopback), self._temporary("params") as params:
                 self._call(
                     "start", "create_configured_agent", name, byref(config), byref(self.handle)
                 )
@@ -99,28 +99,28 @@ class Agent:
                 self._call(
                     "start UCX", "create_backend", self.handle, b"UCX", params, byref(backend)
                 )
-                self._library.nixl_capi_destroy_backend(backend)  # Only the handle to it.
-            with self._made("reg_dlist", place.segment) as ranges:
+                self._library.nixl_capi_destroy_backend(backend)  # Frees only our handle.
+            with self._temporary("reg_dlist", place.segment) as ranges:
                 where = map(c_uint64, (place.address, nbytes, place.ordinal))
                 doing = f"register {list(SEGMENTS)[place.segment]} memory"
                 self._call(doing, "reg_dlist_add_desc", ranges, *where, None, c_size_t(0))
                 self._call(doing, "register_mem", self.handle, ranges, None)
             data, size = c_void_p(), c_size_t()
             self._call("describe itself", "get_local_md", self.handle, byref(data), byref(size))
-            self.metadata = _take(data, size.value)
+            self.metadata = _take_bytes(data, size.value)
             on_error.pop_all()
 
     def address_of(self, function: str) -> int:
         return ctypes.cast(self._library[f"nixl_capi_{function}"], c_void_p).value or 0
 
     def load_peer(self, metadata: bytes) -> bytes:
-        """Returns the name of its agent."""
+        """Make a peer's agent known to ours, and return its name."""
         name, size = c_void_p(), c_size_t(len(metadata))
         self._call("load the peer", "load_remote_md", self.handle, metadata, size, byref(name))
-        return _take(name)
+        return _take_bytes(name)
 
     def forget_peer(self, name: bytes) -> None:
-        """It may fail, since NIXL drops a dead peer by itself."""
+        """Failure is ignored, since NIXL drops a dead peer by itself."""
         self._library.nixl_capi_invalidate_remote_md(self.handle, name)
 
     def close(self) -> None:
@@ -131,7 +131,7 @@ class Agent:
             raise RuntimeError(f"NIXL could not {doing}, and has said why on stderr")
 
     @contextlib.contextmanager
-    def _made(self, kind: str, *args: int) -> Iterator[c_void_p]:
+    def _temporary(self, kind: str, *args: int) -> Iterator[c_void_p]:
         made = c_void_p()
         self._call("allocate memory", f"create_{kind}", *args, byref(made))
         try:
@@ -140,8 +140,8 @@ class Agent:
             self._library[f"nixl_capi_destroy_{kind}"](made)
 
 
-def _take(allocated: c_void_p, size: int = -1) -> bytes:
-    """The bytes, or the string, that NIXL has left to us to free."""
+def _take_bytes(allocated: c_void_p, size: int = -1) -> bytes:
+    """Copy and free what NIXL allocated: `size` bytes, or by default a C string."""
     content = ctypes.string_at(allocated, size)
     ctypes.CDLL(None).free(allocated)
     return content

@@ -46,6 +46,8 @@ class Connection(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """A call to `connect` that waits for the peer's Hello."""
+
     address: str
     answer: Promise[str]
 
@@ -55,7 +57,7 @@ class Connections:
         self._resources, self._channel, self._on_change = resources, resources.channel, on_change
         self.outbox = Outbox(resources.channel)
         self.by_name: dict[str, Connection] = {}
-        self.lost: dict[str, str] = {}  # Why, by name, until that name connects again.
+        self.lost: dict[str, str] = {}  # By name: why a peer was lost, until it connects again.
         self.leaving: list[Connection] = []  # Dropped, but a write may still be in flight.
         self._by_route: dict[Route, Connection] = {}
         self._dialling: dict[Route, _Attempt] = {}
@@ -110,12 +112,12 @@ class Connections:
             connection.peer.has_said_goodbye = True
             self._cut_off(route, "it was closed")
         elif connection.peer.is_dropped and not isinstance(message, Want | Stop):
-            return  # Those two still settle who has which buffers.
+            return  # From a dropped peer, only a Want or a Stop counts, to settle its buffers.
         elif isinstance(message, Ask | Written | Stop):
             if transfer := connection.incoming.get(message.serial):
-                transfer.hear(message)
+                transfer.handle(message)
         elif isinstance(message, Want | Grant | Resend | Verdict):
-            connection.outgoing.hear(message)
+            connection.outgoing.handle(message)
         else:
             raise ProtocolError("a second Hello came on one connection")
 
@@ -129,10 +131,8 @@ class Connections:
             self._end(route, str(error))
 
     def _greet(self, route: Route, hello: Hello) -> None:
-        peer, known = (
-            Peer(self._resources.hello, hello, route, self.outbox),
-            self.by_name.get(hello.name),
-        )
+        peer = Peer(self._resources.hello, hello, route, self.outbox)
+        known = self.by_name.get(hello.name)
         if not known and len(self.by_name) >= MAX_PEERS:
             raise ProtocolError(
                 f"{self._resources.hello.name!r} has {MAX_PEERS:,} peers, the limit"
@@ -161,6 +161,7 @@ class Connections:
             self._drop(connection, cause)
 
     def _cut_off(self, route: Route, cause: str) -> None:
+        """The route has closed, so the peer's transfers must stop waiting for its messages."""
         self._end(route, cause)
         if connection := self._by_route.pop(route, None):
             connection.peer.is_cut_off = True
@@ -168,11 +169,12 @@ class Connections:
                 transfer.session.wake()
 
     def _drop(self, connection: Connection, cause: str) -> None:
+        """Fail the peer's sessions, but keep listening to it until the writes both ways end."""
         if (peer := connection.peer).is_dropped:
             return
         log.info("%r has lost %r: %s", self._resources.hello.name, peer.name, cause)
         peer.is_dropped = True
-        for route in peer.routes:  # It may know of only one, if it has lost the other.
+        for route in peer.routes:  # On each, since the peer may have lost one of two routes.
             self.outbox.post(route, Refusal(as_reason(cause)))
         connection.outgoing.refuse(as_reason(cause))
         self.leaving.append(self.by_name.pop(peer.name))
@@ -183,12 +185,14 @@ class Connections:
         """Hang up on a dropped peer only once its writes and ours have ended."""
         for connection in [each for each in self.leaving if each.is_idle]:
             self.leaving.remove(connection)
-            card = connection.peer.hello.card
+            wire_address = connection.peer.hello.wire_address
             for route in connection.peer.routes:
                 self._channel.hang_up(route)
                 self._by_route.pop(route, None)
-            if all(card != other.peer.hello.card for other in self._by_route.values()):
-                self._resources.wire.forget(card)
+            if all(
+                wire_address != other.peer.hello.wire_address for other in self._by_route.values()
+            ):
+                self._resources.wire.forget(wire_address)
 
     def close(self, error: Exception) -> None:
         for attempt in list(self._dialling.values()):

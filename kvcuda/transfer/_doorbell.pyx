@@ -47,7 +47,7 @@ cdef class Doorbell:
         eventfd_read(self.descriptor, &count)
 
     def wait(self, double seconds):
-        """Block until it has been rung, or for at most so long, and clear it."""
+        """Block until the doorbell rings or `seconds` pass, and clear it."""
         with nogil:
             self.sleep(seconds)
 

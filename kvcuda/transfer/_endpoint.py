@@ -1,4 +1,4 @@
-"""A cache's door to other endpoints: checking each call, and handing it to the engine's thread."""
+"""`Endpoint`, which checks each call on the user's thread and hands it to the engine's."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class Endpoint:
 
     @property
     def peers(self) -> list[str]:
-        """The names of those that are connected, whoever dialled."""
+        """The names of the connected endpoints, whichever side called `connect`."""
         return sorted(self._engine.connections.by_name)
 
     @property
@@ -119,12 +119,12 @@ class Endpoint:
 
     @property
     def staging_in_use(self) -> int:
-        """Its bytes that transfers hold, or that a silent peer may still write to."""
+        """The bytes of staging that transfers hold, or that a silent peer may still write to."""
         return self._resources.staging.bytes_in_use
 
     @property
     def recorder(self) -> Recorder | None:
-        """The one that was given, or that the environment asked for."""
+        """The recorder that was given, or that KVCUDA_MEASURE_DIR asked for."""
         return self._recorder
 
     def connect(self, address: str, *, timeout: float | None = TIMEOUT_SECONDS) -> str:
@@ -162,10 +162,10 @@ class Endpoint:
         timeout: float | None = TIMEOUT_SECONDS,
         since: float | None = None,
     ) -> TransferSession:
-        """Send a sequence's KV to these peers, or that in `blocks` from a request's first token on.
+        """Send a request's KV to `peers`. `blocks` is a sequence, or ids from its first token on.
 
-        It starts after what `stream` has queued, or with `layerwise` as layers are published. It
-        holds a sequence's blocks. Those given as ids must be left alone until it has ended.
+        The session starts after what `stream` has queued, or with `layerwise` as layers are
+        published. It holds a sequence's blocks. Leave blocks given as ids alone until it has ended.
         """
         if packed:  # Some group must be packable. The others cross as they are.
             groups = self._resources.groups
@@ -285,10 +285,9 @@ def _read_name(text: str, name: str) -> str:
 
 
 def _read_staging_bytes(caches: ListOf[BlockCache], memory: str, nbytes: int | None) -> int:
-    unit, layer_bytes = (
-        NUM_BUFFERS * BUFFER_ALIGNMENT,
-        max(format_of(c.spec).layer_bytes for c in caches),
-    )
+    """Each buffer must hold one layer of one block. The default is no larger than the caches."""
+    unit = NUM_BUFFERS * BUFFER_ALIGNMENT
+    layer_bytes = max(format_of(cache.spec).layer_bytes for cache in caches)
     least = -(-layer_bytes // BUFFER_ALIGNMENT) * unit
     if nbytes is None:
         on_gpu = caches[0].device.ordinal is not None and memory != "pinned"
@@ -306,7 +305,7 @@ def _choose_transport(
     nbytes: int,
     memory: str,
 ) -> tuple[Callable[[Doorbell], Channel], Callable[[Channel, Poller], Wire]]:
-    """What opens its channel, and what opens its wire."""
+    """The functions that open the transport's channel and its wire."""
     if transport == "local":
         if listen is not None or secret is not None:
             raise ValueError('listen and secret are for transport="nixl"')

@@ -38,15 +38,15 @@ class Engine:
     def __init__(self, resources: EndpointResources, recorder: Recorder | None) -> None:
         self.resources, self._recorder, self._process = resources, recorder, os.getpid()
         self.connections = Connections(resources, self._review_all)
-        # For the next four. A finalizer may take it at any time.
+        # Guards the next four. It is reentrant, since a finalizer may close the engine at any time.
         self._lock = Lock("Endpoint", reentrant=True)
         self._commands: deque[Callable[[], object]] = deque()
         self._sessions: dict[SessionState, None] = {}
         self._open_keys: set[tuple[str, str, str]] = set()
-        self._closed = ""  # Why.
-        self._woken: dict[SessionState, None] = {}  # To be stepped in this turn.
-        self._polled: dict[SessionState, None] = {}  # They wait for the device or the wire.
-        self._next_alarm = self._leave_by = math.inf
+        self._closed = ""  # Why the engine takes no more commands, or empty.
+        self._woken: dict[SessionState, None] = {}  # Sessions to step in this turn.
+        self._polled: dict[SessionState, None] = {}  # Sessions that wait for the device or wire.
+        self._next_alarm = self._close_by = math.inf
         self._thread = threading.Thread(target=self._run, name="kvcuda-transfer", daemon=True)
         _open.add(self)
         self._thread.start()
@@ -56,9 +56,10 @@ class Engine:
             raise RuntimeError("an Endpoint cannot be used after a fork; make one in the child")
 
     def tell(self, command: Callable[[], object], *along: Callable[[], object]) -> bool:
-        """Have the thread run a command, unless it is closed.
+        """Queue a command for the engine's thread. Returns False if the engine is closed.
 
-        The compiled calls `along` are made first, in a step that no interrupt can divide.
+        The calls in `along` are made first, in one step with the queueing that no interrupt can
+        divide. They must be compiled calls, since Python code could be interrupted.
         """
         self.check_process()
         with self._lock:
@@ -68,6 +69,7 @@ class Engine:
             return True
 
     def require(self, command: Callable[[], object]) -> None:
+        """As `tell`, but raises if the engine is closed."""
         if not self.tell(command):
             raise ValueError(self._closed)
 
@@ -119,7 +121,7 @@ class Engine:
         self._review(session)
 
     def _review(self, session: SessionState) -> None:
-        """Bring a session up to date with who is connected."""
+        """Fail a session whose peer was lost, and start its transfers with new peers."""
         for transfer in session.transfers:
             if cause := self.connections.lost.get(transfer.name):
                 transfer.fail(cause)
@@ -132,7 +134,7 @@ class Engine:
                 self._review(session)
 
     def _begin_closing(self) -> None:
-        self._leave_by = time.monotonic() + CLOSE_SECONDS
+        self._close_by = time.monotonic() + CLOSE_SECONDS
         for session in self._open_sessions():
             session.abort("the endpoint was closed", "cancelled")
         for connection in self.connections.by_name.values():
@@ -176,10 +178,10 @@ class Engine:
         events = [event for session in self._polled for event in session.awaited()]
         self.resources.poller.watch(events, any(session.is_moving for session in self._polled))
         now, wake_at = time.monotonic(), self._next_alarm
-        if self._leave_by < math.inf and not self._sessions:
-            if self.connections.are_idle or now >= self._leave_by:
+        if self._close_by < math.inf and not self._sessions:
+            if self.connections.are_idle or now >= self._close_by:
                 return None
-            wake_at = self._leave_by
+            wake_at = self._close_by
         return min(max(wake_at - now, 0), IDLE_SECONDS)
 
     def _step_woken(self) -> None:

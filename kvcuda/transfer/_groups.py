@@ -21,6 +21,8 @@ SPARE_SNAPSHOTS = 2
 
 
 class EndpointGroup:
+    """One group's cache, with the layers and heads of the model that it holds."""
+
     def __init__(self, cache: BlockCache, shard: Shard) -> None:
         spec, block_format = cache.spec, format_of(cache.spec)
         self.cache, self.shard, self.share = cache, shard, Share.of(shard, spec.num_layers)
@@ -51,7 +53,10 @@ class EndpointGroup:
 
 
 def _digest_scales(cache: BlockCache, held: Share, share: Share) -> str:
-    """Bytes mean the same only under equal static scales. Those on the device are unknown."""
+    """A digest of the share's static scales, which both ends must have for bytes to mean the same.
+
+    It is empty if there are none, or if they are on the device and so cannot be read here.
+    """
     digest = hashlib.sha256()
     if not format_of(cache.spec).has_static_scales:
         return ""
@@ -80,7 +85,7 @@ def place_groups(
 
 
 def _infer_shard(cache: BlockCache, shard: Shard | None, has_others: bool) -> Shard:
-    """A group's own shard, from one that may have been meant for a group with other heads."""
+    """A group's shard, from a single `shard` that may count the heads of another group."""
     spec = cache.spec
     heads = spec.num_kv_heads if isinstance(spec, CacheSpec) else 1
     if shard is None:
@@ -88,7 +93,7 @@ def _infer_shard(cache: BlockCache, shard: Shard | None, has_others: bool) -> Sh
     if not (has_others and isinstance(spec, CacheSpec)):
         return shard
     place = {"tp_rank": shard.tp_rank, "tp_size": shard.tp_size}
-    if heads == 1 and (spec.latent_dim or not spec.v_head_dim):  # Every rank has the same one.
+    if heads == 1 and (spec.latent_dim or not spec.v_head_dim):  # All ranks hold that head.
         return Shard(1, **place)
     if heads == len(shard.heads):
         return shard

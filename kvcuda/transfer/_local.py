@@ -78,7 +78,7 @@ class LocalChannel:
 
 @cache
 def _copier(device: Device) -> Stream:
-    """One for all of a device's endpoints, since the GPU has few hardware queues."""
+    """One stream copies for all of a device's endpoints, since a GPU has few hardware queues."""
     return device.stream()
 
 
@@ -90,7 +90,7 @@ class _LocalWrite(NamedTuple):
         return self.event.done()
 
     def cancel(self, even_if_started: bool) -> None:
-        """It is queued already, and ends by itself."""
+        """The copy is queued already, and ends by itself."""
 
 
 class LocalWire:
@@ -98,17 +98,17 @@ class LocalWire:
         self.staging = empty(
             nbytes, "uint8", device=device, memory="pinned" if memory == "pinned" else "device"
         )
-        self.card = uuid.uuid4().hex
+        self.wire_address = uuid.uuid4().hex
         self._last: Event | None = None
-        _stagings[self.card] = self.staging
+        _stagings[self.wire_address] = self.staging
 
     def write(
-        self, source: ndarray, nbytes: int, after: Event, card: str, offset: int
+        self, source: ndarray, nbytes: int, after: Event, wire_address: str, offset: int
     ) -> _LocalWrite:
-        if (staging := _stagings.get(card)) is None:
+        if (staging := _stagings.get(wire_address)) is None:
             raise ConnectionError("the endpoint is closed")
         target, copier = staging[offset : offset + nbytes], _copier(staging.device)
-        if source.device is not staging.device:  # By way of the host, which takes waits.
+        if source.device is not staging.device:  # Across devices, copy through the host and wait.
             after.synchronize()
             target.copy_from(source[:nbytes].numpy(), stream=copier)
             copier.synchronize()
@@ -119,11 +119,11 @@ class LocalWire:
             self._last = copier.record()
         return _LocalWrite(self._last)
 
-    def forget(self, card: str) -> None:
+    def forget(self, wire_address: str) -> None:
         """Nothing is kept for a peer."""
 
     def close(self, is_exposed: bool) -> None:
         """A queued copy holds both its ends, so the staging is safe to drop."""
-        del _stagings[self.card], self.staging
+        del _stagings[self.wire_address], self.staging
         if self._last:
             self._last.synchronize()

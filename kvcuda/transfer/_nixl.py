@@ -51,7 +51,7 @@ class NixlWire:
         self._start(device, nbytes, last, loopback)
 
     def _start(self, device: Device, nbytes: int, memory: Memory, loopback: bool) -> None:
-        """With a new agent: after a failed registration, peers cannot load an agent's metadata."""
+        """Each try makes a new agent, since peers cannot load one whose registration has failed."""
         self._spares = _exposed.setdefault((device, memory, nbytes), [])
         try:
             self.staging, self._was_exposed = self._spares.pop(), True
@@ -68,21 +68,21 @@ class NixlWire:
         self._writes = WriteQueue(self._agent, backend_of(device))
         self._poller.call(partial(self._poller.drive, self._writes))
         metadata = base64.b64encode(self._agent.metadata).decode()
-        self.card = f"{memory} {ordinal} {self.staging.ptr} {metadata}"
+        self.wire_address = f"{memory} {ordinal} {self.staging.ptr} {metadata}"
 
-    def _target(self, card: str) -> _Target:
-        if card not in self._targets:
-            memory, ordinal, address, text = card.split(" ")
+    def _target(self, wire_address: str) -> _Target:
+        if wire_address not in self._targets:
+            memory, ordinal, address, text = wire_address.split(" ")
             place = NixlAddress(SEGMENTS[memory], int(ordinal), int(address))
             load = partial(self._agent.load_peer, base64.b64decode(text, validate=True))
-            self._targets[card] = _Target(self._poller.call(load).result(), place)
-        return self._targets[card]
+            self._targets[wire_address] = _Target(self._poller.call(load).result(), place)
+        return self._targets[wire_address]
 
     def write(
-        self, source: ndarray, nbytes: int, after: Event, card: str, offset: int
+        self, source: ndarray, nbytes: int, after: Event, wire_address: str, offset: int
     ) -> NixlWrite:
         try:
-            agent, (segment, ordinal, address) = self._target(card)
+            agent, (segment, ordinal, address) = self._target(wire_address)
             ours = NixlAddress(self._place.segment, self._place.ordinal, source.ptr)
             write = NixlWrite(
                 ours, NixlAddress(segment, ordinal, address + offset), nbytes, agent, after
@@ -93,16 +93,16 @@ class NixlWire:
         self._poller.wake()
         return write
 
-    def forget(self, card: str) -> None:
-        if target := self._targets.pop(card, None):
+    def forget(self, wire_address: str) -> None:
+        if target := self._targets.pop(wire_address, None):
             for write in self._writes.kept:
                 if write.peer is target.agent:
                     write.cancel(True)
             self._poller.call(partial(self._agent.forget_peer, target.agent))
 
     def close(self, is_exposed: bool) -> None:
-        for card in list(self._targets):
-            self.forget(card)
+        for wire_address in list(self._targets):
+            self.forget(wire_address)
         self._poller.call(partial(self._poller.drive, None))
         self._poller.call(self._agent.close).result()
         if is_exposed:

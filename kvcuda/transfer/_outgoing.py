@@ -16,7 +16,7 @@ _Key = tuple[str, int]  # A request's id, and a group.
 
 
 def remember(entries: dict[Any, Any], key: object, entry: object) -> None:
-    """For what has ended, and may never be asked about. The oldest is forgotten."""
+    """Add to a record of things that have ended. Past a limit, the oldest entry is dropped."""
     entries[key] = entry
     if len(entries) > MAX_REMEMBERED:
         del entries[next(iter(entries))]
@@ -25,14 +25,13 @@ def remember(entries: dict[Any, Any], key: object, entry: object) -> None:
 class Outgoing:
     def __init__(self, resources: EndpointResources, peer: Peer) -> None:
         self._resources, self._peer = resources, peer
-        self.transfers: dict[int, SendingTransfer] = {}  # Those that are matched, by serial.
-        # Transfers that only one side has started, and those that it has ended too.
-        self._offered: dict[_Key, SendingTransfer] = {}
-        self._wanted: dict[_Key, Want] = {}
-        self._withdrawn: dict[_Key, str] = {}
-        self._decided: dict[_Key, tuple[Want, Verdict]] = {}
-        self._keys: dict[int, _Key] = {}  # Of `_wanted`, by serial.
-        self._refusal = ""
+        self.transfers: dict[int, SendingTransfer] = {}  # Matched sends, by serial.
+        self._offered: dict[_Key, SendingTransfer] = {}  # Sends that wait for their receive.
+        self._wanted: dict[_Key, Want] = {}  # Receives that wait for their send.
+        self._withdrawn: dict[_Key, str] = {}  # Sends that ended unmatched, with the reason.
+        self._decided: dict[_Key, tuple[Want, Verdict]] = {}  # Receives that ended unmatched.
+        self._keys: dict[int, _Key] = {}  # The keys of `_wanted`, by serial.
+        self._refusal = ""  # Why no more sends will come, or empty.
 
     def offer(self, transfer: SendingTransfer) -> None:
         transfer.attach(self._peer, self._forget)
@@ -43,48 +42,48 @@ class Outgoing:
             self._begin(transfer, want)
         elif decided := self._decided.pop(key, None):
             self._begin(transfer, decided[0])
-            transfer.hear(decided[1])
+            transfer.handle(decided[1])
         else:
             self._offered[key] = transfer
 
-    def hear(self, message: Want | Grant | Resend | Verdict) -> None:
+    def handle(self, message: Want | Grant | Resend | Verdict) -> None:
         """A message for a transfer that we have ended has crossed our Stop, and is dropped."""
         transfer = self.transfers.get(message.serial)
         match message:
             case Want():
-                self._hear_want(message)
+                self._handle_want(message)
             case Grant() if transfer and not transfer.reason:
                 transfer.take_grants(message.buffer_mask)
             case Resend() if transfer and not transfer.reason:
                 transfer.resend(message.number)
             case Verdict() if transfer:
-                transfer.hear(message)
+                transfer.handle(message)
             case Verdict() if key := self._keys.pop(message.serial, None):
                 want = self._wanted.pop(key)
                 remember(self._decided, key, (want._replace(buffer_mask=0), message))
                 if want.buffer_mask:
-                    self._peer.post(Stop(want.serial, message.reason, quiet=True))
+                    self._peer.post(Stop(want.serial, message.reason, writes_ended=True))
 
     def refuse(self, reason: str) -> None:
         """No more sends will come, so give back the buffers that the peer grants ahead."""
         self._refusal = reason
         for want in self._wanted.values():
-            self._peer.post(Stop(want.serial, reason, quiet=True))
+            self._peer.post(Stop(want.serial, reason, writes_ended=True))
         self._wanted.clear()
         self._keys.clear()
 
-    def _hear_want(self, want: Want) -> None:
-        self._require_sound(want)
+    def _handle_want(self, want: Want) -> None:
+        self._require_valid(want)
         key = want.request, want.group
         self._decided.pop(key, None)
         if transfer := self._offered.pop(key, None):
             self._begin(transfer, want)
         elif reason := self._withdrawn.pop(key, None) or self._refusal:
-            self._peer.post(Stop(want.serial, reason, quiet=True))
+            self._peer.post(Stop(want.serial, reason, writes_ended=True))
         else:
             self._wanted[key], self._keys[want.serial] = want, key
 
-    def _require_sound(self, want: Want) -> None:
+    def _require_valid(self, want: Want) -> None:
         groups, serial = self._resources.groups, want.serial
         if (
             serial in self.transfers

@@ -31,8 +31,8 @@ class Peer:
         self.hello, self.name, self._outbox = hello, hello.name, outbox
         self.shares = [_read_share(hello, layout) for layout in hello.groups]
         self.routes = [route]  # Two, if each dialled the other. We send on the first.
-        self.addresses: set[str] = set()  # At which we dialled it.
-        self.is_dropped = False
+        self.addresses: set[str] = set()  # The addresses at which we dialled the peer.
+        self.is_dropped = False  # Its sessions have failed, but its writes may still land.
         self.is_cut_off = False  # Its connection has closed, so nothing more will be heard.
         self.has_said_goodbye = False
 

@@ -16,7 +16,7 @@ from ._session_args import Failure, SessionArgs
 from ._session_kv import SessionKV
 from ._shard import NOTHING, Share
 
-# After a transfer has queued its last parcel, the engine keeps the GIL for up to so long to see it
+# After a transfer has queued its last parcel, the engine spins for up to this long to see it
 # end. That costs other threads about as much as another turn would, and saves a switch interval.
 LINGER_SECONDS = 300e-6
 
@@ -31,7 +31,7 @@ class OwningSession(Protocol):
     lingers_until: float
 
     def wake(self) -> None:
-        """Have its transfers stepped in this turn."""
+        """Have the engine step the session's transfers in this turn."""
 
     def fail(self, cause: object, status: Failure = "failed") -> None: ...
 
@@ -45,24 +45,21 @@ class ParcelExtent(NamedTuple):
 
 
 class PeerTransfer(ABC):
-    """It outlives its session for as long as a write may be in flight."""
+    """A transfer outlives its session for as long as one of its writes may be in flight."""
 
-    peer: Peer  # Once it is attached.
-    pieces: PieceList  # Once it has a share.
+    peer: Peer  # Set by `attach`.
+    pieces: PieceList  # Set by `_lay_out`, unless there is nothing to move.
 
     def __init__(self, session: OwningSession, name: str, index: int) -> None:
-        self.session, self.name, self.index, self.staging = (
-            session,
-            name,
-            index,
-            session.resources.staging,
-        )
+        """`name` is the peer's, and `index` the group's."""
+        self.session, self.name, self.index = session, name, index
+        self.staging = session.resources.staging
         self.group, self.part = session.resources.groups[index], session.kv.parts[index]
         self.attached = False
-        self.share = NOTHING  # Stays so if there is nothing to move.
-        self.started: float | None = None
+        self.share = NOTHING  # The layers and heads to move.
+        self.started: float | None = None  # These two are times.
         self.succeeded: float | None = None
-        self.reason = ""  # Why it was given up.
+        self.reason = ""  # Why the transfer was given up, or empty.
         self.nbytes = self.link_bytes = 0
 
     @property
@@ -71,6 +68,7 @@ class PeerTransfer(ABC):
         return math.gcd(self.group.layout.block_size, self.peer.hello.groups[self.index].block_size)
 
     def _lay_out(self, share: Share, first_token: int) -> None:
+        """Find where in the cache the share's KV lies, from `first_token` on."""
         kv, group, part = self.session.kv, self.group, self.part
         if share == NOTHING or first_token >= kv.num_tokens:
             return
@@ -101,19 +99,19 @@ class PeerTransfer(ABC):
             self.session.lingers_until = time.monotonic() + LINGER_SECONDS
 
     @property
-    def is_certain(self) -> bool:
-        """Whether it needs nothing more from the peer."""
+    def is_done_with_peer(self) -> bool:
+        """Whether the transfer can succeed even if the peer is lost now."""
         return self.succeeded is not None
 
     def fail(self, cause: object, status: Failure = "failed") -> None:
-        """Fail the session, unless that makes no difference to this transfer any more."""
-        if not self.is_certain:
+        """Fail the session, unless this transfer is done with its peer."""
+        if not self.is_done_with_peer:
             self.session.fail(cause, status)
 
     @property
     @abstractmethod
     def holdup(self) -> str:
-        """What keeps it from moving parcels, if this end can tell."""
+        """For a timeout's message: why no parcel moves, if this end can tell."""
 
     @property
     @abstractmethod
@@ -122,7 +120,7 @@ class PeerTransfer(ABC):
 
     @abstractmethod
     def block_work(self) -> Iterator[Event]:
-        """The events of its queued work on the blocks that has not been seen to end."""
+        """The events of the gathers or scatters that may still be using the blocks."""
 
     def awaited(self) -> Iterator[Event]:
         """The events after which `step` has more to do."""

@@ -20,8 +20,8 @@ from ..core._stream cimport Event
 from ._doorbell cimport Doorbell
 from ._writes cimport WriteQueue
 
-# A nap is a share of the time since anything happened. While parcels are under way that share is
-# small, and there is no nap at first, since the shortest outlasts a parcel.
+# Between polls the thread naps for a share of the time since anything happened, so a long wait
+# costs little CPU. While parcels are under way it spins first, since any nap outlasts a parcel.
 cdef double SPIN_SECONDS = 0.001
 cdef double MOVING_NAP_SHARE = 1 / 256.0, SHORTEST_MOVING_NAP = 20e-6, LONGEST_MOVING_NAP = 0.01
 cdef double STREAM_NAP_SHARE = 1 / 8.0, SHORTEST_STREAM_NAP = 100e-6, LONGEST_STREAM_NAP = 0.002
@@ -36,7 +36,7 @@ cdef double now() noexcept nogil:
 
 @cython.final
 cdef class Poller:
-    """Its thread starts when it is first needed. Only one other thread may use it."""
+    """The thread starts at the first use. Only one thread at a time may call these methods."""
 
     cdef Backend backend
     cdef Doorbell engine_bell, own_bell
@@ -45,7 +45,7 @@ cdef class Poller:
     cdef list events  # Keeps the handles in `watched` from being reused.
     cdef bint is_stopping
     cdef atomic[bint] has_calls
-    cdef mutex lock  # For the next three.
+    cdef mutex lock  # Guards the next three.
     cdef vector[uintptr_t] watched
     cdef bint is_moving
     cdef double last_change
@@ -55,7 +55,7 @@ cdef class Poller:
         self.calls, self.events = deque(), []
 
     def watch(self, list events, bint is_moving):
-        """Ring once any of these events has completed, and no longer for those given before.
+        """Ring the engine's doorbell once any of `events` completes. They replace earlier ones.
 
         `is_moving` says that parcels are under way, to us or from us.
         """
@@ -76,7 +76,7 @@ cdef class Poller:
         self.wake()
 
     def call(self, function):
-        """Run it on this thread, once the writes that were cancelled have ended."""
+        """Run `function` on the poller's thread, once the cancelled writes have ended."""
         future = Future()
         self.calls.append((function, future))
         self.has_calls.store(True)
@@ -84,7 +84,7 @@ cdef class Poller:
         return future
 
     def drive(self, WriteQueue writes):
-        """From now on move these writes along, or with None no longer. It is for a `call`."""
+        """Start to post and poll `writes`, or stop with None. Call it through `call`."""
         self.writes = writes
 
     cpdef wake(self):

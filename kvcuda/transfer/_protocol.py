@@ -25,7 +25,7 @@ MAX_PEERS = 1024
 
 
 class ProtocolError(Exception):
-    """A peer sent what it must not, or is not one that we can work with."""
+    """A peer has broken the protocol, or its model or format does not match ours."""
 
 
 class Layout(NamedTuple):
@@ -49,7 +49,7 @@ class Hello(NamedTuple):
     model: str
     groups: list[Layout]
     buffer_bytes: int
-    card: str  # What the wire needs to write to its staging.
+    wire_address: str  # What a peer's wire needs to write to this endpoint's staging.
 
 
 class Refusal(NamedTuple):
@@ -63,6 +63,8 @@ class Goodbye(NamedTuple):
 
 
 class Want(NamedTuple):
+    """A receive has begun, and needs these layers, heads and tokens of one group."""
+
     serial: int
     request: str
     group: int
@@ -73,20 +75,22 @@ class Want(NamedTuple):
     first_token: int
     num_tokens: int
     layerwise: bool
-    scales: str  # A digest, or empty if they are not known.
+    scales: str  # A digest of the static scales, or empty if they are not known.
     prompt: int  # A digest of the tokens, or 0 if they are not known.
-    seed: int  # Of the first parcel's checksum. The others count on from it.
+    seed: int  # Parcel n's checksum starts from seed + n.
     buffer_mask: int  # Granted ahead, so that the first parcels need no Ask.
 
 
 class Ask(NamedTuple):
-    """The send has begun, and so many more parcels are ready."""
+    """The send has begun, and `parcels` more parcels are ready for buffers."""
 
     serial: int
     parcels: int
 
 
 class Grant(NamedTuple):
+    """The sender may write one parcel to each of these staging buffers."""
+
     serial: int
     buffer_mask: int
 
@@ -107,7 +111,7 @@ class Written(NamedTuple):
 
 
 class Resend(NamedTuple):
-    """That parcel arrived damaged."""
+    """The parcel of this number failed its checksum."""
 
     serial: int
     number: int
@@ -118,27 +122,27 @@ class Verdict(NamedTuple):
 
     serial: int
     reason: str
-    alone: bool = False  # It needed nothing, and has stopped waiting for a send.
+    alone: bool = False  # The receive needed nothing, and has stopped waiting for a send.
 
 
 class Stop(NamedTuple):
-    """The sender has given up. Once it is `quiet`, all its writes have ended or been lost."""
+    """The sender has given up. It says so at once, and again when its writes have ended."""
 
     serial: int
     reason: str
-    quiet: bool
-    lost_write: bool = False  # It never saw one end, so that one might still land.
+    writes_ended: bool
+    lost_write: bool = False  # A write was never seen to end, so it might still land.
 
 
 Message = Hello | Refusal | Goodbye | Want | Ask | Grant | Written | Resend | Verdict | Stop
 
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _FIELDS = {kind: get_type_hints(kind) for kind in (*_KINDS.values(), Layout)}
-_MAX_TEXT = {"reason": MAX_REASON, "card": MAX_FRAME_BYTES, "dtype": MAX_FRAME_BYTES}
+_MAX_TEXT = {"reason": MAX_REASON, "wire_address": MAX_FRAME_BYTES, "dtype": MAX_FRAME_BYTES}
 
 
 def encode(messages: Iterable[Message]) -> Iterator[bytes]:
-    """As few frames as the limit allows."""
+    """Put the messages in as few frames as MAX_FRAME_BYTES allows."""
     frame = empty = f"[{VERSION}"
     for message in messages:
         text = json.dumps((type(message).__name__, *message))
@@ -190,7 +194,7 @@ def _read_fields(kind: type, values: object) -> Any:
 
 
 def is_text(text: str, most: int) -> bool:
-    """Whether it is safe in a log line or a terminal."""
+    """Whether the text is short enough, and safe in a log line or a terminal."""
     return len(text) <= most and text.isprintable()
 
 

@@ -1,8 +1,8 @@
 """The receiver's side of a transfer: grant buffers, scatter what was written, and verify it.
 
-A peer writes only to staging. So giving up needs no help from it: nothing more is scattered, and
-its buffers are taken back once it has stopped or its connection has closed. If it writes even
-later, the parcel that it hits fails its checksum, and is sent again.
+A sender writes only to staging, so the receiver can give up without the sender's help: it scatters
+nothing more, and takes its buffers back once the sender has stopped or the connection has closed.
+A write that lands later still damages another parcel, which fails its checksum and is sent again.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ MAX_RESENDS = 3  # Of one parcel.
 log = logging.getLogger("kvcuda.transfer")
 
 _serials = itertools.count()
-_seeds = random.Random()  # Not the module's own, which the user may have seeded.
+_seeds = random.Random()  # Its own generator, since the user may have seeded the global one.
 
 
 class ReceivingTransfer(PeerTransfer):
@@ -36,39 +36,33 @@ class ReceivingTransfer(PeerTransfer):
         super().__init__(session, name, index)
         self.grants: set[int] = set()  # The buffers that the peer may write to.
         self.first_token = self.part.first_token
-        self._has_heard = False
+        self._has_been_asked = False
         self._num_asked = self._num_granted = self._num_written = 0
         # Parcels that wait for the user's stream.
         self._landed: deque[tuple[ParcelExtent, Written]] = deque()
         self._scattering: deque[tuple[ParcelExtent, Written]] = deque()
         # Parcels come band by band of layers, and in each band in order of tokens.
         self._last_written = self._last_valid = ParcelExtent(-1, range(0), range(0))
-        self._verified: dict[int, ParcelExtent] = {}  # Those that follow one which is not.
+        # By number: good parcels that came after a damaged one, and the damaged ones.
+        self._verified: dict[int, ParcelExtent] = {}
         self._damaged: dict[int, ParcelExtent] = {}
         self._resends = Counter[int]()
-        self._ignored: tuple[object, Failure] | None = (
-            None  # A failure that came too late to count.
-        )
+        # A failure that came after the last parcel. It counts only if a parcel proves damaged.
+        self._late_failure: tuple[object, Failure] | None = None
 
     def attach(self, peer: Peer, transfers: dict[int, ReceivingTransfer], share: Share) -> None:
-        """`transfers` are the peer's, by serial. It stays there until its buffers are back."""
+        """Send the Want. `transfers` lists this one by serial until all its buffers are back."""
         args, kv, self.peer = self.session.args, self.session.kv, peer
-        their_size = peer.hello.groups[self.index].block_size  # They keep a window in those blocks.
+        # The sender drops a window's old tokens by whole blocks of its own size, and has no more.
+        their_size = peer.hello.groups[self.index].block_size
         if self.part.live_token > self.first_token:
             self.first_token = max(
                 self.first_token, self.part.live_token // their_size * their_size
             )
         self._lay_out(share, self.first_token)
-        self._serial, self._seed, self._transfers = (
-            next(_serials),
-            _seeds.getrandbits(32),
-            transfers,
-        )
-        self._holder, self.attached, transfers[self._serial] = (
-            StagingHolder(peer, False),
-            True,
-            self,
-        )
+        self._serial, self._seed = next(_serials), _seeds.getrandbits(32)
+        self._holder, self.attached = StagingHolder(peer, is_sending=False), True
+        self._transfers, transfers[self._serial] = transfers, self
         layers, heads = self.share
         extent = layers.start, layers.stop, heads.start, heads.stop
         tokens = self.first_token, kv.num_tokens
@@ -77,15 +71,15 @@ class ReceivingTransfer(PeerTransfer):
         what = self._serial, args.key, self.index, *extent, *tokens, args.layerwise
         peer.post(Want(*what, scales, kv.prompt, self._seed, ahead))
 
-    def hear(self, message: Ask | Written | Stop) -> None:
+    def handle(self, message: Ask | Written | Stop) -> None:
         self.session.wake()
         match message:
             case Stop():
                 self.fail(f"{self.name!r} gave up: {message.reason}")
-                if message.quiet:
+                if message.writes_ended:
                     self._reclaim(is_exposed=message.lost_write)
             case Ask():
-                self._has_heard = True
+                self._has_been_asked = True
                 self._num_asked += message.parcels
                 most = self.nbytes and len(self.pieces) * len(self.share.layers)
                 if self._num_asked - self._resends.total() > most:
@@ -99,7 +93,7 @@ class ReceivingTransfer(PeerTransfer):
                 self.grants.remove(message.buffer_id)
                 self._num_written += 1
                 self._landed.append((parcel, message))
-                self._scatter_landed()  # Now, so that a Stop right behind it does not waste it.
+                self._scatter_landed()  # At once: a Stop in the same frame would discard it.
 
     def _read_parcel(self, written: Written) -> ParcelExtent:
         band = range(written.first_layer, written.end_layer)
@@ -121,6 +115,7 @@ class ReceivingTransfer(PeerTransfer):
         return parcel
 
     def _is_next(self, parcel: ParcelExtent) -> bool:
+        """Whether the parcel continues the last one's band of layers, or starts the next band."""
         last = self._last_written
         first = last.pieces.stop % len(self.pieces)
         return (
@@ -134,12 +129,12 @@ class ReceivingTransfer(PeerTransfer):
         )
 
     def _layers_of(self, last: ParcelExtent) -> int:
-        """How many layers are whole, with the parcels up to this one."""
+        """How many layers are complete once the parcels up to `last` have arrived."""
         is_whole = not last.pieces or last.pieces.stop == len(self.pieces)
         return last.layers.stop if is_whole else last.layers.start
 
     def has_layer(self, layer: int) -> bool:
-        """Whether all that this peer sends of a layer is valid, by the model's number."""
+        """Whether this peer's share of `layer`, numbered as in the whole model, is verified."""
         return self.attached and layer not in self.share.layers[self._layers_of(self._last_valid) :]
 
     def valid_tokens(self) -> int:
@@ -152,13 +147,13 @@ class ReceivingTransfer(PeerTransfer):
         return kv.num_cached
 
     @property
-    def is_certain(self) -> bool:
+    def is_done_with_peer(self) -> bool:
         has_all = self.attached and self._layers_of(self._last_written) == len(self.share.layers)
         return has_all and not self._damaged
 
     def fail(self, cause: object, status: Failure = "failed") -> None:
         super().fail(cause, status)
-        self._ignored = self._ignored or (cause, status)
+        self._late_failure = self._late_failure or (cause, status)
         self.session.wake()
 
     def stop(self, reason: str) -> None:
@@ -187,9 +182,9 @@ class ReceivingTransfer(PeerTransfer):
             return
         self._verify()
         self._scatter_landed()
-        if self.session.layers_ready[self.index] and not (self.reason or self.is_certain):
+        if self.session.layers_ready[self.index] and not (self.reason or self.is_done_with_peer):
             self._grant_asked()
-        if self.is_certain and not (self.reason or self._landed or self._scattering):
+        if self.is_done_with_peer and not (self.reason or self._landed or self._scattering):
             self._succeed()
         if self.peer.is_cut_off:
             self._reclaim(is_exposed=not self.peer.has_said_goodbye)
@@ -227,7 +222,7 @@ class ReceivingTransfer(PeerTransfer):
             return
         self._scattering.append((parcel, written))
         self.link_bytes += written.nbytes
-        if self.is_certain and not self._landed:
+        if self.is_done_with_peer and not self._landed:
             self._linger()
 
     def _verify(self) -> None:
@@ -248,8 +243,8 @@ class ReceivingTransfer(PeerTransfer):
         request_id = self.session.args.request_id
         log.warning("a parcel of request %r from %r failed its checksum", request_id, self.name)
         self._damaged[parcel.number] = parcel
-        if self._ignored:
-            self.session.fail(*self._ignored)
+        if self._late_failure:
+            self.session.fail(*self._late_failure)
         elif self._resends[parcel.number] == MAX_RESENDS:
             self.session.fail(
                 f"a parcel from {self.name!r} failed its checksum {MAX_RESENDS + 1} times"
@@ -260,16 +255,20 @@ class ReceivingTransfer(PeerTransfer):
             self.peer.post(Resend(self._serial, parcel.number))
 
     def _succeed(self) -> None:
-        """A full hit waits for its send, which the sender could not tell from a new request's."""
+        """Send the verdict. A receive that needs nothing waits first for its send or its alarm.
+
+        Otherwise a send that came after the verdict could be a new request's with the same id.
+        """
         kv = self.session.kv
-        is_alone = kv.num_cached == kv.num_tokens and not self._has_heard
-        if is_alone and not self._ignored:
+        is_alone = kv.num_cached == kv.num_tokens and not self._has_been_asked
+        if is_alone and not self._late_failure:
             return
         self.succeeded = time.monotonic()
         self.peer.post(Verdict(self._serial, "", is_alone))
         self._reclaim(is_exposed=False)
 
     def _reclaim(self, *, is_exposed: bool) -> None:
-        self.staging.is_exposed |= is_exposed and bool(self.grants) and not self.is_certain
+        """Take back the granted buffers. They are exposed if the peer may still write to them."""
+        self.staging.is_exposed |= is_exposed and bool(self.grants) and not self.is_done_with_peer
         while self.grants:
             self.staging.give_back(self.grants.pop())

@@ -39,7 +39,9 @@ class EndpointResources:
             self._cleanup = stack.pop_all()
         self.memory = self.wire.staging.memory
         layouts, buffer_bytes = [group.layout for group in groups], self.staging.buffer_bytes
-        self.hello = Hello(name, uuid.uuid4().hex, model, layouts, buffer_bytes, self.wire.card)
+        self.hello = Hello(
+            name, uuid.uuid4().hex, model, layouts, buffer_bytes, self.wire.wire_address
+        )
 
     def close(self) -> None:
         self._is_exposed = self.staging.is_exposed

@@ -18,7 +18,7 @@ from ._transport import WireWrite
 
 
 @dataclass(slots=True)
-class _Flight:
+class _ParcelInFlight:
     """A parcel, from when its gather is queued until it has landed."""
 
     parcel: ParcelExtent
@@ -33,19 +33,21 @@ def share_of(want: Want) -> Share:
 
 
 class SendingTransfer(PeerTransfer):
+    """Each parcel needs two staging buffers: our own to gather into, and one of the peer's."""
+
     def __init__(self, session: OwningSession, name: str, index: int) -> None:
         super().__init__(session, name, index)
-        self.want: Want | None = None  # Once it is matched with a receive.
+        self.want: Want | None = None  # Set once the send is matched with a receive.
         self._packed = session.args.packed and self.group.is_packable
-        self._layers_cut, self._has_left = 0, False
+        self._layers_cut, self._is_detached = 0, False
         self._parcels: list[ParcelExtent] = []  # By number.
         self._unsent: deque[ParcelExtent] = deque()
-        self._grants: deque[int] = deque()
-        self._flights: deque[_Flight] = deque()
+        self._grants: deque[int] = deque()  # The peer's buffers that we may write to.
+        self._in_flight: deque[_ParcelInFlight] = deque()
         self._has_lost_write = False
 
-    def attach(self, peer: Peer, on_leave: Callable[[SendingTransfer], None]) -> None:
-        self.peer, self.attached, self._on_leave = peer, True, on_leave
+    def attach(self, peer: Peer, on_detach: Callable[[SendingTransfer], None]) -> None:
+        self.peer, self.attached, self._on_detach = peer, True, on_detach
         self._holder = StagingHolder(peer, is_sending=True)
 
     def begin(self, want: Want) -> None:
@@ -65,9 +67,10 @@ class SendingTransfer(PeerTransfer):
         kv, share = self.session.kv, share_of(want)
         if want.num_tokens != kv.num_tokens:
             raise ValueError(
-                f"{self.name!r} expects {want.num_tokens} tokens, but {kv.num_tokens} were sent"
+                f"{self.name!r} expects {want.num_tokens} tokens, but {kv.num_tokens} were sent; "
+                "send and recv need the same num_tokens"
             )
-        if len({want.prompt, kv.prompt} - {0}) > 1:
+        if want.prompt and kv.prompt and want.prompt != kv.prompt:
             raise ValueError(f"{self.name!r} expects the KV of other tokens or extras")
         if share == NOTHING:
             return
@@ -91,7 +94,7 @@ class SendingTransfer(PeerTransfer):
         self._unsent.appendleft(self._parcels[number])
         self.session.wake()
 
-    def hear(self, verdict: Verdict) -> None:
+    def handle(self, verdict: Verdict) -> None:
         if verdict.reason:
             self.session.fail(f"{self.name!r} gave up: {verdict.reason}")
         elif verdict.alone and not (self.want and self.want.prompt and self.session.kv.prompt):
@@ -99,20 +102,20 @@ class SendingTransfer(PeerTransfer):
                 f"{self.name!r} needed nothing, and its recv had ended; without the tokens, this "
                 "send cannot be told from a new request with the same id"
             )
-        elif self._layers_cut < len(self.share.layers) or self._unsent or self._flights:
+        elif self._layers_cut < len(self.share.layers) or self._unsent or self._in_flight:
             self.session.fail(f"{self.name!r} reported success before all was sent")
         elif not self.reason:
             self.succeeded = time.monotonic()
-            self._leave()
+            self._detach()
             self.session.wake()
 
     def stop(self, reason: str) -> None:
         self.reason = reason
         if self.want:
             self.staging.stop_waiting(self._holder, self.session.wake)
-            self.peer.post(Stop(self.want.serial, reason, quiet=False))
+            self.peer.post(Stop(self.want.serial, reason, writes_ended=False))
         elif self.attached:
-            self._leave()
+            self._detach()
 
     @property
     def holdup(self) -> str:
@@ -120,15 +123,18 @@ class SendingTransfer(PeerTransfer):
 
     @property
     def is_moving(self) -> bool:
-        return bool(self._flights)
+        return bool(self._in_flight)
 
     def block_work(self) -> Iterator[Event]:
-        events = (self.staging.buffers[flight.own_buffer].event for flight in self._flights)
+        events = (self.staging.buffers[flight.own_buffer].event for flight in self._in_flight)
         return (event for event in events if not event.done())
 
     def awaited(self) -> Iterator[Event]:
-        """A write follows its gather, but a session that has failed waits only for the gather."""
-        for flight in self._flights:
+        """A write starts by itself after its gather, so the write's end is the one to wait for.
+
+        A session that has failed can end as soon as the gather has stopped reading its blocks.
+        """
+        for flight in self._in_flight:
             gathered, write = self.staging.buffers[flight.own_buffer].event, flight.write
             awaits_gather = not is_retired(gathered) if self.reason else not write
             if awaits_gather:
@@ -137,20 +143,24 @@ class SendingTransfer(PeerTransfer):
                 yield write.event
 
     def step(self) -> None:
-        if not self.want or self._has_left:
+        if not self.want or self._is_detached:
             return
-        self._land(self.want)
+        self._announce_landed(self.want)
         if not self.reason:
             self._cut(self.want)
             self._gather(self.want)
-            for flight in self._flights:
+            for flight in self._in_flight:  # Packed parcels wait here for their size, in order.
                 if self._packed and not flight.write and not self._write(flight):
                     break
         if self.reason:
             self._wind_down(self.want)
 
     def _cut(self, want: Want) -> None:
-        """Cut the layers that have become ready into bands, and each band into parcels."""
+        """Cut the layers that have become ready into bands, and each band into parcels.
+
+        A band has as many layers as fit a buffer with `least` pieces. A layer-wise transfer keeps
+        all pieces together where it can, so that its first layers are whole soonest.
+        """
         first, before = self.share.layers.start - self.group.share.layers.start, len(self._parcels)
         published, total = self.session.layers_ready[self.index], self.group.layout.num_layers
         ready = min(published - first, len(self.share.layers))
@@ -187,13 +197,15 @@ class SendingTransfer(PeerTransfer):
                 self.staging.give_back(taken[0])
                 self.session.fail(error)
                 return
-            self._flights.append(flight := _Flight(parcel, taken[0], self._grants.popleft()))
+            self._in_flight.append(
+                flight := _ParcelInFlight(parcel, taken[0], self._grants.popleft())
+            )
             if not self._packed:
                 self._write(flight)
             if not self._unsent and self._layers_cut == len(self.share.layers):
                 self._linger()
 
-    def _write(self, flight: _Flight) -> bool:
+    def _write(self, flight: _ParcelInFlight) -> bool:
         """Hand a parcel to the wire. A packed one must wait until its size is known."""
         buffer, hello = self.staging.buffers[flight.own_buffer], self.peer.hello
         if self.reason or (self._packed and not buffer.event.done()):
@@ -202,52 +214,46 @@ class SendingTransfer(PeerTransfer):
         try:
             with span("transfer.write"):
                 flight.write = self.session.resources.wire.write(
-                    buffer.memory, buffer.nbytes, buffer.event, hello.card, offset
+                    buffer.memory, buffer.nbytes, buffer.event, hello.wire_address, offset
                 )
         except ConnectionError as error:
             self.session.fail(f"writing to {self.name!r} failed: {error}")
         return bool(flight.write)
 
-    def _land(self, want: Want) -> None:
+    def _announce_landed(self, want: Want) -> None:
         """Announce the leading parcels that have landed, and free their buffers."""
-        while self._flights:
-            flight = self._flights[0]
-            buffer, write, parcel = (
-                self.staging.buffers[flight.own_buffer],
-                flight.write,
-                flight.parcel,
-            )
-            if not ((write.done() if write else self.reason) and buffer.event.done()):
+        while self._in_flight:
+            flight = self._in_flight[0]
+            buffer, write = self.staging.buffers[flight.own_buffer], flight.write
+            has_write_ended = write.done() if write else bool(self.reason)
+            if not (has_write_ended and buffer.event.done()):
                 return
             if write and write.is_lost:
                 self._has_lost_write = True
                 self.session.fail(f"writing to {self.name!r} failed: NIXL could not write")
             elif not self.reason:
-                extent = (
-                    parcel.layers.start,
-                    parcel.layers.stop,
-                    parcel.pieces.start,
-                    parcel.pieces.stop,
-                )
+                number, layers, pieces = flight.parcel
+                extent = layers.start, layers.stop, pieces.start, pieces.stop
                 payload = buffer.nbytes, self._packed, buffer.checksum & MAX_NUMBER
-                self.peer.post(
-                    Written(want.serial, flight.their_buffer, parcel.number, *extent, *payload)
-                )
+                self.peer.post(Written(want.serial, flight.their_buffer, number, *extent, *payload))
                 self.link_bytes += buffer.nbytes
-            self.staging.give_back(self._flights.popleft().own_buffer)
+            self.staging.give_back(self._in_flight.popleft().own_buffer)
 
     def _wind_down(self, want: Want) -> None:
-        for flight in self._flights:
+        """After a failure, end the writes, and then tell the peer that its buffers are free."""
+        for flight in self._in_flight:
             if flight.write:
                 flight.write.cancel(self.peer.is_cut_off or self._has_lost_write)
-        self._land(want)
-        if self._flights:
+        self._announce_landed(want)
+        if self._in_flight:
             return
         if self._has_lost_write:
-            self.session.resources.wire.forget(self.peer.hello.card)
-        self.peer.post(Stop(want.serial, self.reason, True, self._has_lost_write))
-        self._leave()
+            self.session.resources.wire.forget(self.peer.hello.wire_address)
+        self.peer.post(
+            Stop(want.serial, self.reason, writes_ended=True, lost_write=self._has_lost_write)
+        )
+        self._detach()
 
-    def _leave(self) -> None:
-        self._has_left = True
-        self._on_leave(self)
+    def _detach(self) -> None:
+        self._is_detached = True
+        self._on_detach(self)

@@ -101,6 +101,8 @@ class TransferSession:
         blocks = state.invalid_blocks()
         what = f"{state.args.direction} of request {state.args.request_id!r}"
         advice = f"; recompute its last {len(blocks)} blocks" if blocks else ""
+        if blocks and state.is_for_batch:
+            advice = "; once poll returns the sequence, run it from its num_cached"
         return TransferError(f"{what}: {state.reason}{advice}", state.status, blocks)
 
     @property
@@ -113,7 +115,7 @@ class TransferSession:
         return [TransferRecord(*what, name, state.count_bytes(name)) for name in state.args.peers]
 
     def _read_group(self, group: int) -> tuple[int, int]:
-        """Its number, and how many layers it has."""
+        """The checked index of a group, and its number of layers."""
         groups = self._state.resources.groups
         group = read_int(group, "group", 0, len(groups) - 1)
         return group, groups[group].layout.num_layers

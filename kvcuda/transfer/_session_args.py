@@ -9,7 +9,7 @@ Failure = Literal["failed", "cancelled", "timed out"]
 
 
 class SessionArgs(NamedTuple):
-    """Times are `time.monotonic()`'s."""
+    """`since` and `deadline` are on the clock of `time.monotonic()`."""
 
     direction: Direction
     request_id: str | int

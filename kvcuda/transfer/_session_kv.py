@@ -25,7 +25,7 @@ class SessionKV(NamedTuple):
     num_tokens: int
     num_cached: int
     prompt: int  # A digest of the tokens, or 0 if they are not known.
-    held: SessionBlocks | None  # If the blocks are a sequence's.
+    held: SessionBlocks | None  # None if the blocks were given as ids.
     snapshots: dict[int, Snapshot]  # By group: what a send reads in place of the live state.
 
 
@@ -70,7 +70,7 @@ def _read_ids(
 def read_stream(
     resources: EndpointResources, held: SessionBlocks | None, stream: StreamLike
 ) -> Stream:
-    """By default it is the sequence's, if there is one."""
+    """The user's stream. For a sequence, the default is the sequence's own."""
     queue = (
         held.stream if held and stream is None else timeline_of(resources.device).resolve(stream)
     )
@@ -85,7 +85,7 @@ def add_snapshots(resources: EndpointResources, kv: SessionKV) -> None:
 
 
 def copy_states(kv: SessionKV, groups: Iterable[int]) -> list[Event]:
-    """Queue the copies that a send reads of those groups, between the sequence's steps."""
+    """Queue a snapshot of each state among `groups`, so that later steps cannot change it."""
     held, snapshots = kv.held, kv.snapshots
     if not (held and (copied := [group for group in groups if group in snapshots])):
         return []

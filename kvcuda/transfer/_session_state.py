@@ -1,6 +1,6 @@
 """A session's state on the engine's thread: a transfer for each peer and group.
 
-The failure of one ends them all. The caller's handle to this state is a `TransferSession`.
+If one transfer fails, all do. The caller's handle to this state is a `TransferSession`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 from ..core._stream import Event, is_retired
 from ..core._threads import Waiters
 from ..metrics._record import TransferRecord
+from ..prefix._batch_sequence import BatchSequence
 from ._connections import Connection
 from ._peer_transfer import PeerTransfer
 from ._protocol import as_reason
@@ -32,14 +33,14 @@ log = logging.getLogger("kvcuda.transfer")
 
 
 class LayerGate(NamedTuple):
-    """After `events`, so many of each group's first layers may be touched."""
+    """Once `events` have completed, group g's first `layers[g]` layers may be read or written."""
 
     events: list[Event]
     layers: tuple[int, ...]
 
 
 class SessionState:
-    """Other threads only read it, and wait on `changed`."""
+    """Only the engine's thread changes it. Other threads read it, and wait on `changed`."""
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class SessionState:
     ) -> None:
         self.args, self.kv, self.resources = args, kv, resources
         self._connections, self._wake = connections, wake
+        self.is_for_batch = bool(kv.held and isinstance(kv.held.seq, BatchSequence))
         groups = range(len(resources.groups))
         places = [(name, group) for name in args.peers for group in groups]
         is_send = args.direction == "send"
@@ -60,18 +62,20 @@ class SessionState:
         self.gates: deque[LayerGate] = deque()
         self.layers_ready = [0 for _ in groups]
         self.status: Literal["pending", "ok"] | Failure = "pending"
-        self.reason, self._trusted = "", True
+        self.reason = ""  # Why the session failed, or empty.
+        self._trusted = True  # Whether the parcels that were verified count after a failure.
+        # The engine rings the alarm at `alarm`, and spins on the session until `lingers_until`.
         self.alarm, self.lingers_until = args.deadline, 0.0
         if not is_send and kv.num_cached == kv.num_tokens:
             self.alarm = min(self.alarm, time.monotonic() + ALONE_SECONDS)
         self.records: list[TransferRecord] = []
         self.admitted = self._ended = False
         self.changed = Waiters()
-        self.owner: object = None  # Keeps the endpoint open until the end.
+        self.owner: object = None  # The Endpoint, kept alive until the session ends.
 
     @property
     def ended(self) -> bool:
-        """It turns true together with the outcome that a Batch's `poll` goes by."""
+        """Turns true together with `held.outcome`, so that `done()` and a Batch's `poll` agree."""
         held = self.kv.held
         return self._ended or bool(held and held.outcome)
 
@@ -86,7 +90,7 @@ class SessionState:
         self.wake()
 
     def attach(self) -> None:
-        """Start with the peers that are connected."""
+        """Start the transfers whose peers are connected."""
         try:
             for transfer in self._sending:
                 if not transfer.attached and transfer.name in self._connections:
@@ -97,7 +101,10 @@ class SessionState:
         self.wake()
 
     def _attach_receiving(self) -> None:
-        """A receiver must know all its peers to choose among them. One that failed tells any."""
+        """A receive starts once all its peers are connected, since it must choose among them.
+
+        A receive that has failed attaches to whichever are, only to tell them.
+        """
         waiting = [transfer for transfer in self._receiving if not transfer.attached]
         known = {transfer.name: self._connections.get(transfer.name) for transfer in waiting}
         if not (waiting and (self.reason or all(known.values()))):
@@ -124,7 +131,7 @@ class SessionState:
                 transfer.stop(self.reason)
 
     def abort(self, cause: object, status: Failure) -> None:
-        """Fail, unless success no longer depends on anyone else."""
+        """Fail, unless every transfer is done with its peer, so that success is at hand."""
         for transfer in self.transfers:
             transfer.fail(cause, status)
 
@@ -136,14 +143,12 @@ class SessionState:
                 event.synchronize()
 
     def ring_alarm(self) -> None:
-        """Its deadline has come, or the time to stop waiting for a send that it does not need."""
+        """Time out, or let a receive that needs nothing stop waiting for its send."""
         is_early, self.alarm = self.alarm < self.args.deadline, math.inf
-        late = [transfer for transfer in self.transfers if not transfer.is_certain]
-        after, names = (
-            f"after {self.args.timeout:g} s",
-            dict.fromkeys(transfer.name for transfer in late),
-        )
-        if is_early and late:  # It is not even connected yet.
+        late = [transfer for transfer in self.transfers if not transfer.is_done_with_peer]
+        after = f"after {self.args.timeout:g} s"
+        names = dict.fromkeys(transfer.name for transfer in late)
+        if is_early and late:  # Such a receive is still waiting for a connection.
             self.alarm = min(time.monotonic() + ALONE_SECONDS, self.args.deadline)
         elif absent := [name for name in names if name not in self._connections]:
             self.abort(f"not connected to {', '.join(map(repr, absent))} {after}", "timed out")
@@ -172,6 +177,7 @@ class SessionState:
             self.status = "ok"
 
     def awaited(self) -> Iterator[Event]:
+        """The events after which `step` has more to do."""
         if self.gates and self.status == "pending":
             *others, last = self.gates[0].events
             yield next((event for event in others if not is_retired(event)), last)
@@ -185,7 +191,7 @@ class SessionState:
 
     @property
     def can_end(self) -> bool:
-        """Not before the device has finished with the blocks."""
+        """A session ends only once the device has finished with its blocks."""
         return self.status != "pending" and not any(self._block_work())
 
     def _block_work(self) -> Iterator[Event]:
@@ -196,11 +202,12 @@ class SessionState:
         return self.records
 
     def end(self) -> None:
-        """Let go of what it holds, and tell its waiters."""
+        """Release the snapshots and the sequence's blocks, and wake the threads that wait."""
         for index, snapshot in self.kv.snapshots.items():
             group = self.resources.groups[index]
+            # Any other snapshot is not reused, since the copy into it may not have run yet.
             if self.status == "ok" and self.layers_ready[index] == group.layout.num_layers:
-                group.give_back(snapshot)  # Otherwise the copy into it may still be to come.
+                group.give_back(snapshot)
         if held := self.kv.held:
             has_whole_blocks = all(
                 transfer.first_token == transfer.part.first_token for transfer in self._receiving
@@ -214,15 +221,12 @@ class SessionState:
         return sum(transfer.nbytes for transfer in self.transfers if transfer.name == name)
 
     def _record(self, name: str) -> TransferRecord:
-        args, transfers = (
-            self.args,
-            [transfer for transfer in self.transfers if transfer.name == name],
-        )
+        args = self.args
+        transfers = [transfer for transfer in self.transfers if transfer.name == name]
         what = args.request_id, args.direction, name, self.count_bytes(name)
         link_bytes = sum(transfer.link_bytes for transfer in transfers)
-        if len(ends := [transfer.succeeded for transfer in transfers if transfer.succeeded]) < len(
-            transfers
-        ):
+        ends = [transfer.succeeded for transfer in transfers if transfer.succeeded]
+        if len(ends) < len(transfers):
             return TransferRecord(*what, self.status, link_bytes=link_bytes)
         started = min(
             (transfer.started for transfer in transfers if transfer.started), default=max(ends)
@@ -249,7 +253,7 @@ class SessionState:
         return valid if is_usable else kv.num_cached
 
     def invalid_blocks(self) -> list[int]:
-        """Of the first group."""
+        """The blocks of the first group that a failed receive has left without their KV."""
         part, valid = self.kv.parts[0], self.valid_tokens()
         if not self._receiving or valid == self.kv.num_tokens:
             return []

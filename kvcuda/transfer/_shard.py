@@ -51,7 +51,7 @@ class Shard:
 
 
 class Share(NamedTuple):
-    """Some layers of some heads."""
+    """A rectangle of the model's KV: a run of layers by a run of heads."""
 
     layers: range
     heads: range
@@ -66,13 +66,13 @@ class Share(NamedTuple):
         return common if all(common) else NOTHING
 
     def within(self, whole: Share) -> Share:
-        """The same, as the cache that holds `whole` numbers it."""
+        """This share, with layers and heads counted from the start of `whole`."""
         pairs = zip(self, whole, strict=True)
         return Share(*(range(a.start - b.start, a.stop - b.start) for a, b in pairs))
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """For an array by layer and head."""
+        """The index of this share in an array by layer and head."""
         return tuple(slice(part.start, part.stop) for part in self)
 
 
@@ -85,7 +85,7 @@ def choose_senders(
 ) -> Mapping[str, Share]:
     """What to take from each sender, so that all of `wanted` arrives once.
 
-    Where several hold the same, receivers take turns by `rank`, which spreads the load.
+    Where several senders hold the same share, receivers spread over them by `rank`.
     """
     held, copies = dict(senders), dict[Share, list[str]]()
     for name in sorted(held):

@@ -10,12 +10,18 @@ from ..core._ndarray import ndarray
 from ..offload._parcel import ParcelBuffer
 
 NUM_BUFFERS = 32
-WINDOW = 8  # The most that one holder has.
-FIRST_ONLY = 15  # The last free buffers are for peers that hold none, so that none is starved.
-SENDING_ONLY = 2  # Or two endpoints could grant each other all, and have none left to send from.
+# The most buffers that one holder has. More would be a little faster on the fastest links, but a
+# single frozen peer could then leave every other peer one buffer.
+MAX_HELD = 8
+# The last free buffers go only to peers that hold none, so that slow peers cannot starve the rest.
+RESERVED_FOR_NEW = 15
+# Without these, two endpoints could grant each other every buffer, and have none to send from.
+RESERVED_FOR_SENDS = 2
 
 
 class StagingHolder(NamedTuple):
+    """One direction of one peer: what the limit on buffers is counted for."""
+
     peer: Hashable
     is_sending: bool
 
@@ -34,6 +40,8 @@ def from_mask(mask: int) -> list[int]:
 
 
 class Staging:
+    """Lends equal buffers of `memory`, each of which holds one parcel."""
+
     def __init__(self, memory: ndarray) -> None:
         self.buffer_bytes = len(memory) // NUM_BUFFERS
         self.buffers = list(map(ParcelBuffer, memory.reshape(NUM_BUFFERS, -1)))
@@ -49,8 +57,11 @@ class Staging:
 
     def _has_room(self, holder: StagingHolder) -> bool:
         held = self._held.get(holder, 0)
-        kept = FIRST_ONLY if held or holder is AHEAD else 0 if holder.is_sending else SENDING_ONLY
-        return held < WINDOW and len(self._free) > kept
+        if held or holder is AHEAD:
+            reserved = RESERVED_FOR_NEW
+        else:
+            reserved = 0 if holder.is_sending else RESERVED_FOR_SENDS
+        return held < MAX_HELD and len(self._free) > reserved
 
     def take(self, holder: StagingHolder, most: int) -> list[int]:
         taken: list[int] = []
@@ -60,7 +71,7 @@ class Staging:
         return taken
 
     def wait(self, holder: StagingHolder, wake: Callable[[], None]) -> None:
-        """Join the holder's line of sessions. There may be thousands, too many to poll."""
+        """Queue a session for the holder's next buffer. Thousands may wait, too many to poll."""
         self._waiting.setdefault(holder, OrderedDict())[wake] = None
 
     def stop_waiting(self, holder: StagingHolder, wake: Callable[[], None]) -> None:
@@ -70,7 +81,7 @@ class Staging:
                 del self._waiting[holder]
 
     def wake_waiting(self) -> None:
-        """Wake the first in each line that has room."""
+        """Wake the first waiting session of each holder that could take a buffer."""
         for holder in list(filter(self._has_room, self._waiting)):
             self.stop_waiting(holder, wake := next(iter(self._waiting[holder])))
             wake()

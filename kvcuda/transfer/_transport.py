@@ -1,7 +1,7 @@
 """What sessions ask of a transport: a channel for messages, and a wire for parcels.
 
-Once they are open, only the engine's thread calls either. It should give the GIL up only in
-`Channel.poll`, since each time costs a switch interval beside a thread that runs Python.
+Once they are open, only the engine's thread calls either. A transport should give the GIL up only
+in `Channel.poll`: beside a thread that runs Python, getting the GIL back takes a switch interval.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Channel(Protocol):
     """Delivers frames in order, between endpoints that have proved who they are."""
 
     address: str
-    is_loopback: bool  # Whether it keeps to this machine.
+    is_loopback: bool  # Whether the channel reaches only this machine.
 
     def resolve(self, address: str) -> str:
         """Check a user's address, on the user's thread, and return it as `dial` takes it."""
@@ -43,7 +43,7 @@ class Channel(Protocol):
         """Never blocks. What a closed route cannot take is dropped."""
 
     def poll(self, seconds: float) -> list[Delivery]:
-        """What has arrived, after waiting at most so long for that or for the engine's bell."""
+        """Wait up to `seconds` for a frame or the engine's doorbell, and return what arrived."""
 
     def close(self) -> None: ...
 
@@ -51,11 +51,11 @@ class Channel(Protocol):
 class WireWrite(Protocol):
     @property
     def event(self) -> Event | None:
-        """What it ends with, unless the wire rings the engine's bell by itself."""
+        """The event that marks the write's end, or None if the wire rings the doorbell then."""
 
     @property
     def is_lost(self) -> bool:
-        """Whether it has failed, so that some of it may land at any time."""
+        """Whether the write has failed, so that some of its bytes may land at any time."""
 
     def done(self) -> bool:
         """Whether it has landed, was lost, or was cancelled before it started."""
@@ -64,18 +64,18 @@ class WireWrite(Protocol):
 
 
 class Wire(Protocol):
-    """Writes from this endpoint's staging to a peer's, which its `card` describes."""
+    """Writes from this endpoint's staging to a peer's, which the peer's `wire_address` locates."""
 
     staging: ndarray
-    card: str
+    wire_address: str
 
     def write(
-        self, source: ndarray, nbytes: int, after: Event, card: str, offset: int
+        self, source: ndarray, nbytes: int, after: Event, wire_address: str, offset: int
     ) -> WireWrite:
-        """It starts once `after` has completed. Raises ConnectionError if it never can."""
+        """Start a write once `after` has completed. Raises ConnectionError if none can start."""
 
-    def forget(self, card: str) -> None:
-        """Drop that connection, so that the next write makes a new one."""
+    def forget(self, wire_address: str) -> None:
+        """Drop the connection to a peer, so that the next write to it makes a new one."""
 
     def close(self, is_exposed: bool) -> None:
         """The staging `is_exposed` if a peer has never said that its writes to it have ended."""

@@ -4,8 +4,8 @@ cimport cython
 
 cdef enum:
     PENDING
-    ENDED  # It has landed, or it was cancelled before it started.
-    LOST  # Some of it may land at any time.
+    ENDED  # The write has landed, or was cancelled before it started.
+    LOST  # The write has failed, and some of its bytes may land at any time.
 
 cdef enum:
     NIXL_WRITE = 1
@@ -15,7 +15,7 @@ cdef enum:
 
 @cython.final
 cdef class NixlWrite:
-    """It starts once `after` has completed."""
+    """One parcel's write, which is posted once the event `after` has completed."""
 
     def __cinit__(self, source, target, size_t nbytes, bytes peer not None, Event after not None):
         self.source.segment, self.source.ordinal, self.source.address = source
@@ -85,8 +85,8 @@ cdef class WriteQueue:
                 self.nixl.release_xfer_req(self.agent, (<NixlWrite>write).request)
                 self.nixl.destroy_xfer_req((<NixlWrite>write).request)
             self.running.erase(self.running.begin() + i)
-            (<NixlWrite>write).outcome.store(outcome)  # From here on it may be freed.
-            return True  # At once, so that it is announced before a slow post of the next.
+            (<NixlWrite>write).outcome.store(outcome)  # After this, `add` may free the write.
+            return True  # At once, so that a slow post of the next does not delay the news.
         return False
 
     cdef int step(self, PyObject* write, size_t position) noexcept nogil:
@@ -110,7 +110,7 @@ cdef class WriteQueue:
         return LOST if status else ENDED
 
     cdef int post(self, PyObject* write) noexcept nogil:
-        """NIXL refuses a range that the peer has not registered."""
+        """Start the write. NIXL itself refuses a range that the peer has not registered."""
         cdef void* ours = NULL
         cdef void* theirs = NULL
         cdef RawAddress source = (<NixlWrite>write).source, target = (<NixlWrite>write).target

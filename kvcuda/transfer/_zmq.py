@@ -34,7 +34,7 @@ MAX_SOCKETS = 4 * MAX_PEERS
 
 _NOW, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NO_HANDSHAKE = "the handshake failed: the secrets differ, or that is not a kvcuda endpoint"
-# Up to this size a refusal can name the cause. Beyond it ZeroMQ drops the connection.
+# A frame of up to this size gets a Refusal that names the cause. ZeroMQ hangs up on a larger one.
 _MOST_BYTES = 4 * MAX_FRAME_BYTES
 
 # pyzmq gives the GIL up for every part that it sends or receives, although these never block. A
@@ -45,7 +45,7 @@ for _function in _libzmq.zmq_send, _libzmq.zmq_recv:
 
 
 def _checked(result: int) -> int:
-    """-1 stands for nothing to read, or for a route that has closed."""
+    """Raise ZeroMQ's error, but return -1 if there is nothing to read or the route has closed."""
     if result < 0 and ctypes.get_errno() not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
         raise zmq.ZMQError(ctypes.get_errno())
     return result
@@ -74,7 +74,7 @@ def _url(host: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> str:
 
 
 class _CurveKeys:
-    """Everyone with the secret has the same pair, and accepts no other."""
+    """All endpoints with the secret derive the same key pair, and accept no other key."""
 
     def __init__(self, secret: bytes) -> None:
         seed = hashlib.scrypt(secret, salt=b"kvcuda transfer", n=2**14, r=8, p=1, dklen=32)
@@ -93,8 +93,8 @@ class ZmqChannel:
         self.is_loopback = host.is_loopback
         self._keys, self._poller = _CurveKeys(secret), zmq.Poller()
         self._monitors: dict[Socket, Socket] = {}  # By dialled socket.
-        self._proved: set[Socket] = set()
-        self._callers: set[bytes] = set()
+        self._authenticated: set[Socket] = set()
+        self._accepted: set[bytes] = set()
         self._unreachable: set[bytes] = set()
         self._next_ping, self._bell = 0.0, bell
         self._buffer = ctypes.create_string_buffer(_MOST_BYTES)
@@ -153,8 +153,8 @@ class ZmqChannel:
             dialled.disable_monitor()
             for each in dialled, monitor:
                 self._poller.unregister(each)
-                each.close(None if each in self._proved else 0)
-            self._proved.discard(dialled)
+                each.close(None if each in self._authenticated else 0)
+            self._authenticated.discard(dialled)
 
     def post(self, route: Route, data: bytes) -> None:
         if isinstance(route, bytes):
@@ -166,7 +166,7 @@ class ZmqChannel:
     def poll(self, seconds: float) -> list[Delivery]:
         if (now := time.monotonic()) >= self._next_ping:
             self._next_ping = now + PING_SECONDS
-            for route in *self._callers, *self._proved:
+            for route in *self._accepted, *self._authenticated:
                 self.post(route, b"")
         seconds = 0 if self._unreachable else min(seconds, PING_SECONDS)
         deliveries: list[Delivery] = []
@@ -180,9 +180,10 @@ class ZmqChannel:
                 deliveries += self._read(dialled)
             elif monitor in ready:
                 deliveries += self._notice(dialled, monitor)
-        if self._listener not in ready:  # What a caller sent, on either route, has been read.
+        # Report a closed route only once the listener is drained, or its last frames would be lost.
+        if self._listener not in ready:
             deliveries += [(route, Closed("the connection closed")) for route in self._unreachable]
-            self._callers -= self._unreachable
+            self._accepted -= self._unreachable
             self._unreachable.clear()
         return deliveries
 
@@ -191,7 +192,7 @@ class ZmqChannel:
         while len(deliveries) < MAX_BATCH and (parts := self._receive(source)):
             route: Route = source
             if source is self._listener:
-                self._callers.add(route := parts.pop(0))
+                self._accepted.add(route := parts.pop(0))
             deliveries.append((route, b"".join(parts)))
         return [(route, data) for route, data in deliveries if data]  # Pings are empty.
 
@@ -206,11 +207,11 @@ class ZmqChannel:
 
     def _notice(self, dialled: Socket, monitor: Socket) -> list[Delivery]:
         if recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._proved.add(dialled)
+            self._authenticated.add(dialled)
             return []
-        cause = "the connection closed" if dialled in self._proved else _NO_HANDSHAKE
+        cause = "the connection closed" if dialled in self._authenticated else _NO_HANDSHAKE
         deliveries = [*self._read(dialled), (dialled, Closed(cause))]
-        self._proved.discard(dialled)  # So that nothing lingers, to reach its successor.
+        self._authenticated.discard(dialled)  # Or unsent frames could reach a restarted peer.
         self.hang_up(dialled)
         return deliveries
 

@@ -159,8 +159,11 @@ class Rank:
     def settle(self):
         eventually(lambda: not self.endpoint.staging_in_use)
 
-    def freeze_before_write(self, number, part=0.0):
-        """Stop this process as it makes that write, of which `part` has landed. It can go on."""
+    def freeze_before_write(self, number, part=0.0, must_land=False):
+        """Stop this process as it makes that write, of which `part` has landed. It can go on.
+
+        With `must_land`, the write then ends before the engine can learn of a reason to cancel it.
+        """
         engine, seen = self.endpoint._engine, []
         wire, real = engine.resources.wire, engine.resources.wire.write
 
@@ -171,12 +174,14 @@ class Rank:
                 eventually(lambda: all(each.done() for each in seen))
                 for connection in engine.connections.by_name.values():
                     for transfer in connection.outgoing.transfers.values():
-                        transfer._land(transfer.want)
+                        transfer._announce_landed(transfer.want)
                 engine.connections.outbox.flush()
                 time.sleep(0.2)  # Lets the messages about earlier writes leave.
                 wire.write = real
                 signal.raise_signal(signal.SIGSTOP)
             seen.append(real(source, nbytes, *rest))
+            if must_land and wire.write == real:
+                eventually(seen[-1].done)
             return seen[-1]
 
         wire.write = write

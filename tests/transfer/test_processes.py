@@ -122,7 +122,7 @@ def test_a_late_write_into_a_reused_buffer_is_noticed_and_the_parcel_resent(remo
     proxy = Proxy(d.get("address"))
     p.connect(proxy.address)
     assert_works(p, d)
-    p.freeze_before_write(0)
+    p.freeze_before_write(0, must_land=True)
     p.send(1, [0], "d")
     d.recv(1, [0], "p")
     eventually(p.is_frozen)

@@ -46,7 +46,9 @@ class Mock:
         self.channel, self.heard = channel or LocalChannel(Doorbell()), []
         self.route = self.channel.dial(self.channel.resolve(target.get("address")))
         self.target, hello = target, target.endpoint._resources.hello
-        own = {field: changes.pop(field) for field in ("card", "groups") if field in changes}
+        own = {
+            field: changes.pop(field) for field in ("wire_address", "groups") if field in changes
+        }
         groups = [hello.groups[0]._replace(**changes)]
         self.hello = hello._replace(name=name, instance=name, **{"groups": groups, **own})
 
@@ -265,7 +267,7 @@ def test_a_sender_admits_to_a_write_that_it_lost(pair, mock, monkeypatch, fate):
     monkeypatch.setattr(p.endpoint._resources.wire, "write", write)
     p.send(1, [1, 2], "mock")
     peer.say(WANT._replace(buffer_mask=1))
-    assert not peer.hear(Stop).quiet
+    assert not peer.hear(Stop).writes_ended
     assert peer.hear(Stop)[2:] == (True, True)
 
 
@@ -370,7 +372,7 @@ def test_over_zeromq_large_messages_and_other_keys_are_refused(rank, mock):
     assert "handshake failed" in peer.hear(Closed).cause
     assert peer.heard == []
 
-    peer = mock(p, channel=channel(), card="pinned 0 4096 bm9uc2Vuc2U=").greet()
+    peer = mock(p, channel=channel(), wire_address="pinned 0 4096 bm9uc2Vuc2U=").greet()
     p.send(1, [1, 2], "mock")
     peer.say(WANT._replace(buffer_mask=1))
     assert "NIXL could not write" in p.finish(1).message

@@ -186,7 +186,7 @@ def stop_after(worker, parcels):
         if len(made) == parcels:
             for connection in worker.endpoint._engine.connections.by_name.values():
                 for transfer in connection.outgoing.transfers.values():
-                    transfer._land(transfer.want)
+                    transfer._announce_landed(transfer.want)
             raise ConnectionError("the link is down")
         made.append(real(*args))
         made[-1].event.synchronize()
@@ -205,7 +205,7 @@ def test_a_failed_receive_is_a_shorter_hit(workers, specs, blocks):
     received = d.recv(target, "p")
     p.send(source, "d")
     assert d.poll(wait=True) == [target]
-    assert "the link is down" in str(received.error)
+    assert "the link is down; once poll returns the sequence" in str(received.error)
     assert target.seq.num_cached == blocks * N
     d.decode(d.run(target))
 
