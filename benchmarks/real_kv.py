@@ -55,7 +55,8 @@ class GPT2:
             up = self._project(self._norm(x, at + "ln_2"), at + "mlp.c_fc")
             gelu = up * (1 + np.tanh((2 / np.pi) ** 0.5 * up * (1 + 0.044715 * up * up))) / 2
             x = x + self._project(gelu, at + "mlp.c_proj")
-        return self._norm(x[last], "ln_f") @ embeddings.T
+        logits: Array = self._norm(x[last], "ln_f") @ embeddings.T
+        return logits
 
     def _project(self, x: Array, name: str) -> Array:
         return np.asarray(x @ self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"])

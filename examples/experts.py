@@ -28,7 +28,9 @@ def key_of(layer: int, expert: int) -> tuple[str, str]:
 
 
 def random(rng: np.random.Generator, *shape: int) -> Array:
-    return rng.standard_normal(shape, np.float32) * np.float32(shape[-2] ** -0.5)
+    values = rng.standard_normal(shape, np.float32)
+    values *= shape[-2] ** -0.5
+    return values
 
 
 def route(x: Array, router: Array) -> tuple[list[int], Array]:
