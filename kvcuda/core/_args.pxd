@@ -162,7 +162,7 @@ cdef extern from *:
 
 
 cdef enum:
-    MAX_INDEX = 0x7fffffff  # The largest number that a Divisor divides.
+    MAX_INDEX = 0x7fffffff  # The largest dividend for which a Divisor is exact.
 
 
 cdef inline int64_t widest_vector(int64_t bits, int64_t limit) noexcept:

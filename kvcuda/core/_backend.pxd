@@ -2,17 +2,17 @@ from libc.stdint cimport uintptr_t
 
 
 cdef enum Action:
-    NOTHING
+    NOTHING     # Only record the event.
     LAUNCH      # Run kernel `handle` on the `nbytes` of arguments at `src`.
     COPY        # Copy `nbytes` from `src` to `dst`.
-    COPY_ROWS   # Copy the `nbytes` of Rows at `src`, in any order.
+    COPY_ROWS   # Do the copies in the array of Rows at `src`, which takes `nbytes`, in any order.
     ZERO        # Clear `nbytes` at `dst`.
     WAIT_EVENT  # Wait for event `handle`, as it was last recorded.
     WAIT_FLAG   # Wait until the host has written 1 to the 32 bits at `src`.
     REPLAY      # Run graph `handle`.
 
 
-cdef struct Rows:
+cdef struct Rows:  # A 2D copy: `height` rows of `width` bytes.
     char* dst
     const char* src
     size_t width, height, dst_pitch, src_pitch
@@ -26,10 +26,10 @@ cdef struct Command:
     size_t nbytes
     unsigned grid[3]
     unsigned threads
-    bint overlap  # The kernel calls wait_for_producer(), so it may start early.
+    bint overlap  # Allow a dependent launch. The kernel must call wait_for_producer().
 
 
-cdef enum:
+cdef enum:  # The handles CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
     DEFAULT_STREAM = 1
     PER_THREAD_STREAM = 2
 
@@ -60,7 +60,7 @@ cdef class Backend:
     cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1
 
     cdef uintptr_t create_event(self, bint timing) except 0
-    cdef bint is_done(self, uintptr_t event, bint hurry) except -1
+    cdef bint is_done(self, uintptr_t event, bint make_progress) except -1
     cdef bint poll(self, uintptr_t event) noexcept nogil
     cdef int wait(self, uintptr_t event) except -1
     cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1

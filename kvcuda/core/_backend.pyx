@@ -7,15 +7,18 @@ cdef class Backend:
     """Raw handles, with no ownership. Any method may be called from any thread."""
 
     cpdef int check_process(self) except -1:
-        """Raise if this process is a fork in which the device is of no use."""
+        """Raise if this process is a fork that cannot use the device."""
         return 0
 
     def as_current(self):
-        """A context manager within which other libraries see this device as the thread's own."""
+        """A context manager within which this is the thread's current device."""
         return nullcontext()
 
     def adopt_thread(self):
-        """Give a thread of ours to this device for good, for `poll` and for NIXL's calls."""
+        """Keep this device current on the calling thread, as `poll` and NIXL's calls need.
+
+        It cannot be undone, so it is only for threads that kvcuda started.
+        """
 
     cpdef int synchronize(self) except -1:
         """Block until every stream is idle, other libraries' too."""
@@ -38,14 +41,14 @@ cdef class Backend:
         raise NotImplementedError
 
     cdef int unmap_pages(self, char* address, size_t nbytes) except -1:
-        """Waits for nothing, so no queued work may use them."""
+        """This does not wait for the device, so no queued work may still use the pages."""
         raise NotImplementedError
 
     cdef int pin(self, char* address, size_t nbytes) except -1:
         raise NotImplementedError
 
     def device_address(self, uintptr_t pinned):
-        """Where kernels reach memory that `pin` was given. It needs `can_map`."""
+        """The address at which kernels reach memory that `pin` was given. Needs `can_map`."""
         return pinned
 
     cdef int unpin(self, char* address) except -1:
@@ -63,7 +66,7 @@ cdef class Backend:
         raise NotImplementedError
 
     cdef bint is_capturing(self, uintptr_t stream) except -1:
-        """Raises if work on this stream would break a capture."""
+        """Raises if work on this stream would break another stream's capture."""
         raise NotImplementedError
 
     cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
@@ -73,12 +76,12 @@ cdef class Backend:
     cdef uintptr_t create_event(self, bint timing) except 0:
         raise NotImplementedError
 
-    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
-        """`hurry` says that a caller is polling, so a lazy device must get on with the work."""
+    cdef bint is_done(self, uintptr_t event, bint make_progress) except -1:
+        """With `make_progress`, the host device runs the event's work, so that polling ends."""
         raise NotImplementedError
 
     cdef bint poll(self, uintptr_t event) noexcept nogil:
-        """`is_done` for an adopted thread, without the GIL. It is true if the device failed."""
+        """`is_done` without the GIL, after `adopt_thread`. Also true if the device has failed."""
         return True
 
     cdef int wait(self, uintptr_t event) except -1:

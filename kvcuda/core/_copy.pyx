@@ -16,15 +16,15 @@ cdef enum:
 
 cdef int copy(View dst, View src, Stream stream) except -1:
     """Queue a copy between views of one shape and dtype."""
-    cdef View spare
+    cdef View temporary
     if not dst.count():
         return 0
     if dst.overlaps(src):
         stream.refuse_capture("a copy between overlapping arrays")
-        spare = View.__new__(View)
-        spare.allocate(src.pool, src.get_shape(), src.element, DEVICE, False)
-        copy(spare, src, stream)
-        src = spare
+        temporary = View.__new__(View)
+        temporary.allocate(src.pool, src.get_shape(), src.element, DEVICE, False)
+        copy(temporary, src, stream)
+        src = temporary
     # The driver does a copy from host to host on the caller's thread, after waiting for the stream.
     by_driver = DEVICE in (dst.place, src.place) or not stream.timeline.backend.can_map
     if by_driver and dst.is_compact() and src.is_compact():
@@ -43,7 +43,7 @@ cdef int copy_strided(View dst, View src, Stream stream) except -1:
     cdef int64_t bits = <int64_t>dst.data | <int64_t>src.data, total = 1
     cdef int last = 0
 
-    # An element's bytes are the innermost axis. An axis that continues the one inside it joins it.
+    # Treat an element's bytes as the innermost axis, and merge axes that are contiguous in both.
     sizes[0] = dst.element.itemsize
     args.dst_stride_bytes[0] = args.src_stride_bytes[0] = 1
     for axis in reversed(range(dst.num_dims)):
@@ -77,6 +77,7 @@ cdef int copy_strided(View dst, View src, Stream stream) except -1:
 
 
 cdef int copy_halves(View dst, View src, Stream stream) except -1:
+    """Split a copy along its longest axis, when one launch could not index all of it."""
     shape = dst.get_shape()
     outer, middle = (slice(None),) * shape.index(max(shape)), max(shape) // 2
     for half in slice(middle), slice(middle, None):
@@ -109,7 +110,7 @@ cdef View stage(array, MemoryPool pool, Stream stream, str name):
     return to_device(pinned, stream)
 
 
-cdef int join(View view, bint reads) except -1:
+cdef int wait_for_view(View view, bint reads) except -1:
     """Block until kvcuda's queued writes to a view have run, and with `reads` its reads too."""
     timeline = view.pool.timeline
     timeline.backend.check_process()
@@ -119,6 +120,7 @@ cdef int join(View view, bint reads) except -1:
 
 
 cdef int copy_now(View view, array, bint uploading) except -1:
+    """Copy between a compact device view and a compact NumPy array, and wait for the copy."""
     cdef char* host = <char*><uintptr_t>array.ctypes.data
     command = new_command(COPY)
     command.dst = view.data if uploading else host
@@ -128,7 +130,7 @@ cdef int copy_now(View view, array, bint uploading) except -1:
 
 
 cdef int upload(View dst, array) except -1:
-    """Fill a new, compact view from NumPy, and wait for that."""
+    """Fill a new, compact view from NumPy, and wait until it is filled."""
     if dst.place != DEVICE:
         dst.host_array()[...] = array
     elif dst.count():
@@ -137,7 +139,7 @@ cdef int upload(View dst, array) except -1:
 
 
 cdef int clear(View dst) except -1:
-    """Zero a new, compact view, and wait for that."""
+    """Zero a new, compact view, and wait until it is zeroed."""
     if dst.place != DEVICE:
         return upload(dst, 0)
     command = new_command(ZERO)
@@ -148,7 +150,8 @@ cdef int clear(View dst) except -1:
 cdef object download(View src):
     """A NumPy copy, taken after kvcuda's queued writes."""
     cdef View compact = src
-    join(src, False)  # On the host, so that the shared copier never stands behind someone's work.
+    # The host waits, since a wait on the shared `copier` stream would delay other threads' copies.
+    wait_for_view(src, False)
     if src.place != DEVICE:
         return src.host_array().copy()
     array = np.empty(src.get_shape(), src.element.numpy)

@@ -1,4 +1,4 @@
-"""The backend for a real GPU."""
+"""The backend for a real GPU: each method of `Backend` as calls of the CUDA driver."""
 
 import os
 import re
@@ -41,8 +41,8 @@ ctypedef cu.CUresult (*CopyBatch)(  # As in CUDA 12.8.
 ) noexcept nogil
 
 
-# What a thread had before `enter`.
-cdef struct Visit:
+# What `enter` changed on the calling thread, for `leave` to undo.
+cdef struct SavedState:
     bint pushed
     bint relaxed
     cu.CUstreamCaptureMode mode
@@ -51,7 +51,10 @@ cdef struct Visit:
 cdef cu.CUresult compile_module(
     cu.CUmodule* module, char* ptx, size_t size
 ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
-    """By the linker, which threads can run side by side. cuModuleLoadData compiles under a lock."""
+    """Compile and load PTX by way of the driver's linker, which threads can run in parallel.
+
+    Given the PTX itself, cuModuleLoadData would compile it under a lock.
+    """
     cdef cu.CUlinkState link = NULL
     cdef void* cubin = NULL
     cdef cu.CUresult status = cu.cuLinkCreate(0, NULL, NULL, &link)
@@ -69,13 +72,14 @@ cdef cu.CUresult compile_module(
 cdef class CudaBackend(Backend):
     """A GPU's primary context, with every kernel loaded. It is never closed.
 
-    While one thread is stuck on a full queue, the driver holds up whoever creates or destroys
-    something, so those calls let go of the GIL. `architecture` picks older PTX, for tests.
+    While one thread is blocked on a full stream, the driver also blocks calls that create or
+    destroy anything, so those calls release the GIL. `architecture` picks older PTX, for tests.
     """
 
     cdef cu.CUdevice device
     cdef cu.CUcontext context
-    cdef bint has_overlap, graphs_have_overlap
+    cdef bint has_dependent_launch  # From sm_90.
+    cdef bint graphs_have_dependent_launch  # From CUDA 12.3.
     cdef ElapsedTime elapsed_time
     cdef CopyBatch copy_batch  # NULL if the driver is too old.
 
@@ -93,10 +97,10 @@ cdef class CudaBackend(Backend):
         check(cu.cuDeviceGetPCIBusId(name, sizeof(name), self.device), "opening the GPU")
         self.bus_id = name.decode().lower()
         architecture = architecture or self.best_architecture()
-        self.has_overlap = architecture >= 90
+        self.has_dependent_launch = architecture >= 90
         check(cu.cuDriverGetVersion(&version), "reading the driver's version")
-        self.graphs_have_overlap = version >= 12030  # CUDA 12.3 added such edges to graphs.
-        # Newer bindings call a variant that older drivers lack.
+        self.graphs_have_dependent_launch = version >= 12030
+        # Newer cuda-bindings call a later version of this function, which older drivers lack.
         status = cu.cuGetProcAddress(
             "cuEventElapsedTime", <void**>&self.elapsed_time, 12000, 0, NULL
         )
@@ -105,15 +109,15 @@ cdef class CudaBackend(Backend):
         with nogil:
             status = cu.cuDevicePrimaryCtxRetain(&self.context, self.device)
         check(status, f"opening the context of GPU {ordinal}")
-        visit = self.enter()
+        saved = self.enter()
         try:
             status = cu.cuCtxGetStreamPriorityRange(&self.lowest_priority, &self.highest_priority)
             check(status, "reading stream priorities")
             self.can_map = self.maps_in_place()
         finally:
-            self.leave(visit, cu.CUDA_SUCCESS, "")
-        # Loading waits for the whole GPU, so none of it is left for a first call. The longest
-        # files start first.
+            self.leave(saved, cu.CUDA_SUCCESS, "")
+        # Loading a kernel waits for the whole GPU, so load them all now and none on first use.
+        # The longest files start first, so that the threads finish at about the same time.
         folder = files("kvcuda") / "ptx" / f"sm_{architecture}"
         texts = sorted((path.read_bytes() for path in folder.iterdir()), key=len, reverse=True)
         self.kernels = {}
@@ -141,6 +145,7 @@ cdef class CudaBackend(Backend):
         )
 
     cdef bint maps_in_place(self) except -1:
+        """Whether kernels reach pinned memory at its host address."""
         cdef void* host = NULL
         cdef cu.CUdeviceptr mapped = 0
         if cu.cuMemHostAlloc(&host, 4096, cu.CU_MEMHOSTALLOC_DEVICEMAP) != cu.CUDA_SUCCESS:
@@ -157,7 +162,7 @@ cdef class CudaBackend(Backend):
         cdef cu.CUmodule module = NULL
         cdef cu.CUfunction function = NULL
         kernels = {}
-        visit = self.enter()
+        saved = self.enter()
         try:
             with nogil:
                 status = compile_module(&module, text, size)
@@ -166,32 +171,32 @@ cdef class CudaBackend(Backend):
                 check(cu.cuModuleGetFunction(&function, module, name), "loading a kernel")
                 kernels[name.decode()] = <uintptr_t>function
         finally:
-            self.leave(visit, cu.CUDA_SUCCESS, "")
+            self.leave(saved, cu.CUDA_SUCCESS, "")
         return kernels
 
-    cdef inline Visit enter(self, bint relaxed=True) except *:
+    cdef inline SavedState enter(self, bint relaxed=True) except *:
         """Make our context current, and our calls harmless to other libraries' captures.
 
         In the default capture mode, even an event query breaks a capture that another thread has
-        begun in global mode. A launch does not, and is spared the time.
+        begun in global mode. A launch does not, so it passes `relaxed=False` and saves two calls.
         """
         cdef cu.CUcontext current = NULL
-        cdef Visit visit = Visit(False, relaxed, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+        cdef SavedState saved = SavedState(False, relaxed, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
         refuse_fork()
         cu.cuCtxGetCurrent(&current)
         if current != self.context:
             check(cu.cuCtxPushCurrent(self.context), "entering the GPU's context")
-            visit.pushed = True
-        if visit.relaxed:
-            cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
-        return visit
+            saved.pushed = True
+        if saved.relaxed:
+            cu.cuThreadExchangeStreamCaptureMode(&saved.mode)
+        return saved
 
-    cdef inline int leave(self, Visit visit, cu.CUresult status, str doing) except -1:
+    cdef inline int leave(self, SavedState saved, cu.CUresult status, str doing) except -1:
         """Undo `enter`, then raise if `status` is an error."""
         cdef cu.CUcontext ours
-        if visit.relaxed:
-            cu.cuThreadExchangeStreamCaptureMode(&visit.mode)
-        if visit.pushed:
+        if saved.relaxed:
+            cu.cuThreadExchangeStreamCaptureMode(&saved.mode)
+        if saved.pushed:
             cu.cuCtxPopCurrent(&ours)
         return check(status, doing)
 
@@ -200,25 +205,25 @@ cdef class CudaBackend(Backend):
 
     @contextmanager
     def as_current(self):
-        visit = self.enter(False)
+        saved = self.enter(False)
         try:
             yield
         finally:
-            self.leave(visit, cu.CUDA_SUCCESS, "")
+            self.leave(saved, cu.CUDA_SUCCESS, "")
 
     def adopt_thread(self):
         self.enter()
 
     cpdef int synchronize(self) except -1:
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuCtxSynchronize()
-        return self.leave(visit, status, "waiting for the GPU")
+        return self.leave(saved, status, "waiting for the GPU")
 
     cdef char* allocate(self, size_t nbytes, bint on_host) except? NULL:
         cdef char* address = NULL
         cdef unsigned flags = cu.CU_MEMHOSTALLOC_DEVICEMAP if self.can_map else 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             if on_host:
                 status = cu.cuMemHostAlloc(<void**>&address, nbytes, flags)
@@ -227,40 +232,40 @@ cdef class CudaBackend(Backend):
         if status == cu.CUDA_ERROR_OUT_OF_MEMORY:
             address = NULL
             status = cu.CUDA_SUCCESS
-        self.leave(visit, status, "allocating memory")
+        self.leave(saved, status, "allocating memory")
         return address
 
     def measure_memory(self):
         cdef size_t free = 0, total = 0
-        visit = self.enter()
-        self.leave(visit, cu.cuMemGetInfo(&free, &total), "reading the GPU's free memory")
+        saved = self.enter()
+        self.leave(saved, cu.cuMemGetInfo(&free, &total), "reading the GPU's free memory")
         return free, total
 
     cdef int deallocate(self, char* address, bint on_host) except -1:
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(<uintptr_t>address)
-        return self.leave(visit, status, "freeing memory")
+        return self.leave(saved, status, "freeing memory")
 
     cdef char* map_pages(self, size_t nbytes) except? NULL:
         cdef cu.CUdeviceptr address = 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuMemAddressReserve(&address, nbytes, 0, 0, 0)
             if status == cu.CUDA_SUCCESS:
-                status = self.back(address, nbytes)
+                status = self.map_physical(address, nbytes)
                 if status != cu.CUDA_SUCCESS:
                     cu.cuMemAddressFree(address, nbytes)
         if status == cu.CUDA_ERROR_OUT_OF_MEMORY:
             address = 0
             status = cu.CUDA_SUCCESS
-        self.leave(visit, status, "mapping memory")
+        self.leave(saved, status, "mapping memory")
         return <char*>address
 
-    cdef cu.CUresult back(
+    cdef cu.CUresult map_physical(
         self, cu.CUdeviceptr address, size_t nbytes
     ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
-        """Put memory behind reserved addresses."""
+        """Create physical memory, and map it at a reserved range of addresses."""
         cdef cu.CUmemAllocationProp properties
         cdef cu.CUmemAccessDesc access
         cdef cu.CUmemGenericAllocationHandle memory = 0
@@ -278,95 +283,96 @@ cdef class CudaBackend(Backend):
             status = cu.cuMemSetAccess(address, nbytes, &access, 1)
             if status != cu.CUDA_SUCCESS:
                 cu.cuMemUnmap(address, nbytes)
-        cu.cuMemRelease(memory)  # It lasts as long as its mapping.
+        cu.cuMemRelease(memory)  # The mapping keeps the memory alive.
         return status
 
     cdef int unmap_pages(self, char* address, size_t nbytes) except -1:
         if is_forked():
             return 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             cu.cuMemUnmap(<uintptr_t>address, nbytes)
             cu.cuMemAddressFree(<uintptr_t>address, nbytes)
-        return self.leave(visit, cu.CUDA_SUCCESS, "")
+        return self.leave(saved, cu.CUDA_SUCCESS, "")
 
     cdef int pin(self, char* address, size_t nbytes) except -1:
         cdef unsigned flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP if self.can_map else 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
-            madvise(address, nbytes, MADV_DONTFORK)  # A fork would copy all of it at once.
+            madvise(address, nbytes, MADV_DONTFORK)  # fork() copies pinned pages at once.
             status = cu.cuMemHostRegister(address, nbytes, flags)
-        return self.leave(visit, status, f"pinning {nbytes:,} bytes of host memory")
+        return self.leave(saved, status, f"pinning {nbytes:,} bytes of host memory")
 
     def device_address(self, uintptr_t pinned):
         cdef cu.CUdeviceptr mapped = 0
-        visit = self.enter()
+        saved = self.enter()
         status = cu.cuMemHostGetDevicePointer(&mapped, <void*>pinned, 0)
-        self.leave(visit, status, "mapping pinned memory")
+        self.leave(saved, status, "mapping pinned memory")
         return <uintptr_t>mapped
 
     cdef int unpin(self, char* address) except -1:
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuMemHostUnregister(address)
-        return self.leave(visit, status, "unpinning host memory")
+        return self.leave(saved, status, "unpinning host memory")
 
     cdef uintptr_t create_stream(self, int priority) except 0:
         cdef cu.CUstream stream = NULL
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuStreamCreateWithPriority(&stream, cu.CU_STREAM_NON_BLOCKING, priority)
-        self.leave(visit, status, "creating a stream")
+        self.leave(saved, status, "creating a stream")
         return <uintptr_t>stream
 
     cdef int destroy_stream(self, uintptr_t stream) except -1:
         if is_forked():
             return 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             cu.cuStreamDestroy(<cu.CUstream>stream)
-        return self.leave(visit, cu.CUDA_SUCCESS, "")
+        return self.leave(saved, cu.CUDA_SUCCESS, "")
 
     cdef object stream_priority(self, uintptr_t stream):
         cdef cu.CUcontext owner = NULL
         cdef cu.CUdevice device = -1
         cdef int priority = 0
-        if PER_THREAD_STREAM < stream < 65536:  # The driver would dereference it.
+        if PER_THREAD_STREAM < stream < 65536:  # Not an address, yet the driver would read it.
             return None
-        visit = self.enter()
-        # By device, since a green context's streams are as good as the primary context's.
+        saved = self.enter()
+        # Compare devices and not contexts, so that a green context's streams are accepted too.
         if cu.cuStreamGetCtx(<cu.CUstream>stream, &owner) == cu.CUDA_SUCCESS:
             if cu.cuCtxPushCurrent(owner) == cu.CUDA_SUCCESS:
                 cu.cuCtxGetDevice(&device)
                 cu.cuCtxPopCurrent(&owner)
             cu.cuStreamGetPriority(<cu.CUstream>stream, &priority)
-        self.leave(visit, cu.CUDA_SUCCESS, "")
+        self.leave(saved, cu.CUDA_SUCCESS, "")
         return priority if device == self.device else None
 
     cdef bint is_capturing(self, uintptr_t stream) except -1:
         cdef cu.CUstreamCaptureStatus capture = cu.CU_STREAM_CAPTURE_STATUS_NONE
-        if stream > PER_THREAD_STREAM and not is_forked():  # Such a stream knows its context.
+        # Only the default streams depend on the current context, so the others can skip `enter`.
+        if stream > PER_THREAD_STREAM and not is_forked():
             if cu.cuStreamIsCapturing(<cu.CUstream>stream, &capture) == cu.CUDA_SUCCESS:
                 return capture != cu.CU_STREAM_CAPTURE_STATUS_NONE
-        visit = self.enter()
+        saved = self.enter()
         status = cu.cuStreamIsCapturing(<cu.CUstream>stream, &capture)
         if stream == DEFAULT_STREAM and status == cu.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
-            self.leave(visit, cu.CUDA_SUCCESS, "")
+            self.leave(saved, cu.CUDA_SUCCESS, "")
             raise RuntimeError(
                 "the default stream cannot be used while a blocking stream captures a CUDA graph; "
                 "pass the capturing stream as stream="
             )
-        self.leave(visit, status, "inspecting a stream")
+        self.leave(saved, status, "inspecting a stream")
         return capture != cu.CU_STREAM_CAPTURE_STATUS_NONE
 
     cdef int submit(self, uintptr_t stream, const Command* command, uintptr_t event) except -1:
-        visit = self.enter(command.action != LAUNCH)
+        saved = self.enter(command.action != LAUNCH)
         if self.gil_keeper and self.gil_keeper == PyThread_get_thread_ident():
             status = self.issue_and_record(<cu.CUstream>stream, command, <cu.CUevent>event)
         else:
             with nogil:
                 status = self.issue_and_record(<cu.CUstream>stream, command, <cu.CUevent>event)
-        return self.leave(visit, status, "queueing work")
+        return self.leave(saved, status, "queueing work")
 
     cdef inline cu.CUresult issue_and_record(
         self, cu.CUstream stream, const Command* command, cu.CUevent event
@@ -394,7 +400,7 @@ cdef class CudaBackend(Backend):
             config.sharedMemBytes = 0
             config.hStream = stream
             config.attrs = &overlap
-            config.numAttrs = command.overlap and self.may_overlap(stream)
+            config.numAttrs = command.overlap and self.allows_dependent_launch(stream)
             return cu.cuLaunchKernelEx(&config, <cu.CUfunction>command.handle, &args, NULL)
         if command.action == COPY:
             return cu.cuMemcpyAsync(dst, src, command.nbytes, stream)
@@ -410,17 +416,17 @@ cdef class CudaBackend(Backend):
             return cu.cuGraphLaunch(<cu.CUgraphExec>command.handle, stream)
         return cu.CUDA_SUCCESS
 
-    cdef inline bint may_overlap(self, cu.CUstream stream) except -1 nogil:
+    cdef inline bint allows_dependent_launch(self, cu.CUstream stream) except -1 nogil:
         """Whether a launch on this stream may be a programmatic dependent launch."""
         cdef cu.CUstreamCaptureStatus capture = cu.CU_STREAM_CAPTURE_STATUS_NONE
-        if self.has_overlap and not self.graphs_have_overlap:
+        if self.has_dependent_launch and not self.graphs_have_dependent_launch:
             cu.cuStreamIsCapturing(stream, &capture)
-        return self.has_overlap and capture == cu.CU_STREAM_CAPTURE_STATUS_NONE
+        return self.has_dependent_launch and capture == cu.CU_STREAM_CAPTURE_STATUS_NONE
 
     cdef cu.CUresult copy_rows(
         self, cu.CUstream stream, const Rows* pieces, size_t count
     ) except? cu.CUDA_ERROR_NOT_FOUND nogil:
-        """Single rows go in one batch, since the link rests for microseconds between copies."""
+        """Copies of one row go in one batch: the link idles for microseconds between calls."""
         cdef vector[cu.CUdeviceptr] dsts, srcs
         cdef vector[size_t] sizes
         cdef cu.CUDA_MEMCPY2D copy
@@ -455,59 +461,59 @@ cdef class CudaBackend(Backend):
     cdef uintptr_t create_event(self, bint timing) except 0:
         cdef cu.CUevent event = NULL
         cdef unsigned flags = cu.CU_EVENT_DEFAULT if timing else cu.CU_EVENT_DISABLE_TIMING
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuEventCreate(&event, flags)
-        self.leave(visit, status, "creating an event")
+        self.leave(saved, status, "creating an event")
         return <uintptr_t>event
 
-    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
-        visit = self.enter()
+    cdef bint is_done(self, uintptr_t event, bint make_progress) except -1:
+        saved = self.enter()
         status = cu.cuEventQuery(<cu.CUevent>event)
         cdef bint waiting = status == cu.CUDA_ERROR_NOT_READY
-        self.leave(visit, cu.CUDA_SUCCESS if waiting else status, "running queued work")
+        self.leave(saved, cu.CUDA_SUCCESS if waiting else status, "running queued work")
         return not waiting
 
     cdef bint poll(self, uintptr_t event) noexcept nogil:
         return cu.cuEventQuery(<cu.CUevent>event) != cu.CUDA_ERROR_NOT_READY
 
     cdef int wait(self, uintptr_t event) except -1:
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuEventSynchronize(<cu.CUevent>event)
-        return self.leave(visit, status, "running queued work")
+        return self.leave(saved, status, "running queued work")
 
     cdef double elapsed_ms(self, uintptr_t start, uintptr_t end) except? -1:
         cdef float elapsed = 0
-        visit = self.enter()
+        saved = self.enter()
         status = self.elapsed_time(&elapsed, <cu.CUevent>start, <cu.CUevent>end)
-        self.leave(visit, status, "timing events")
+        self.leave(saved, status, "timing events")
         return elapsed
 
     cdef int begin_capture(self, uintptr_t stream) except -1:
-        visit = self.enter()
+        saved = self.enter()
         status = cu.cuStreamBeginCapture(<cu.CUstream>stream, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
-        return self.leave(visit, status, "beginning a capture")
+        return self.leave(saved, status, "beginning a capture")
 
     cdef uintptr_t end_capture(self, uintptr_t stream) except 0:
         cdef cu.CUgraph graph = NULL
         cdef cu.CUgraphExec executable = NULL
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             status = cu.cuStreamEndCapture(<cu.CUstream>stream, &graph)
             if status == cu.CUDA_SUCCESS:
                 status = cu.cuGraphInstantiate(&executable, graph, 0)
                 cu.cuGraphDestroy(graph)
-        self.leave(visit, status, "ending a capture")
+        self.leave(saved, status, "ending a capture")
         return <uintptr_t>executable
 
     cdef int destroy_graph(self, uintptr_t graph) except -1:
         if is_forked():
             return 0
-        visit = self.enter()
+        saved = self.enter()
         with nogil:
             cu.cuGraphExecDestroy(<cu.CUgraphExec>graph)
-        return self.leave(visit, cu.CUDA_SUCCESS, "")
+        return self.leave(saved, cu.CUDA_SUCCESS, "")
 
 
 require_constructor(CudaBackend)  # This module is imported after the package was sealed.

@@ -48,6 +48,7 @@ class Device:
 
     @classmethod
     def _over(cls, backend: Backend) -> Device:
+        """A new Device on `backend`, which is not registered as the one for its ordinal."""
         self = object.__new__(cls)
         self._backend = backend
         self._timeline = Timeline(backend, self)
@@ -72,12 +73,12 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """The memory that no process holds now. That of dropped arrays counts after `trim()`."""
+        """The memory that no process holds. Dropped arrays count as free only after `trim()`."""
         return self._backend.measure_memory()[0]
 
     @property
     def total_bytes(self) -> int:
-        """All its memory. For the host device, that is the machine's or its container's."""
+        """The device's memory. For the host device, it is the machine's or the container's."""
         return self._backend.measure_memory()[1]
 
     def stream(self, priority: Priority = "normal") -> Stream:
@@ -171,6 +172,6 @@ def _has_gpu() -> bool:
 def _open_backend(ordinal: int) -> Backend:
     if ordinal == _HOST:
         return HostBackend()
-    from ._cuda import CudaBackend  # The host device has no use for cuda-python's import time.
+    from ._cuda import CudaBackend  # Late, so that the host device never imports cuda-python.
 
     return CudaBackend(ordinal)

@@ -30,12 +30,12 @@ cdef struct DLTensor:
 
 ctypedef void (*Deleter)(void*) noexcept nogil
 
-cdef struct Legacy:
+cdef struct DLManagedTensor:
     DLTensor tensor
     void* context
     Deleter deleter
 
-cdef struct Versioned:
+cdef struct DLManagedTensorVersioned:
     uint32_t major
     uint32_t minor
     void* context
@@ -48,8 +48,8 @@ cdef enum:
     IS_COPIED = 2
 
 cdef union Managed:
-    Legacy legacy
-    Versioned versioned
+    DLManagedTensor legacy
+    DLManagedTensorVersioned versioned
 
 cdef struct Export:
     Managed managed  # First, so that the deleter's argument is the Export.
@@ -61,7 +61,7 @@ cdef struct Export:
 @cython.final
 @cython.freelist(64)
 cdef class ImportedTensor:
-    """Another library's tensor, given back when the last view of it goes."""
+    """Owns another library's tensor, and calls its deleter when the last view is dropped."""
 
     cdef void* managed
     cdef Deleter deleter
@@ -71,9 +71,11 @@ cdef class ImportedTensor:
             self.deleter(self.managed)
 
 
-cdef DLTensor* open_capsule(capsule, str name, Versioned** versioned) except NULL:
+cdef DLTensor* open_capsule(capsule, str name, DLManagedTensorVersioned** versioned) except NULL:
+    """The capsule's tensor. For a versioned capsule, this also sets `versioned[0]`."""
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        versioned[0] = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        pointer = PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        versioned[0] = <DLManagedTensorVersioned*>pointer
         if versioned[0].major != 1:
             raise BufferError(f"{name} is in DLPack {versioned[0].major}, but kvcuda reads 0 and 1")
         return &versioned[0].tensor
@@ -83,14 +85,14 @@ cdef DLTensor* open_capsule(capsule, str name, Versioned** versioned) except NUL
 
 
 cdef (int, int) capsule_device(capsule, str name) except *:
-    cdef Versioned* versioned = NULL
+    cdef DLManagedTensorVersioned* versioned = NULL
     tensor = open_capsule(capsule, name, &versioned)
     return tensor.device_type, tensor.device_id
 
 
 cdef int consume(View view, capsule, str name, bint in_place) except -1:
     """Point `view` at a capsule's tensor, and take over its deleter."""
-    cdef Versioned* versioned = NULL
+    cdef DLManagedTensorVersioned* versioned = NULL
     tensor = open_capsule(capsule, name, &versioned)
     if in_place and versioned and versioned.flags & IS_COPIED:
         raise BufferError(f"{name} was exported as a copy, which would lose our writes")
@@ -117,7 +119,7 @@ cdef int consume(View view, capsule, str name, bint in_place) except -1:
         imported.managed, imported.deleter = versioned, versioned.deleter
     else:
         PyCapsule_SetName(capsule, "used_dltensor")
-        imported.managed, imported.deleter = tensor, (<Legacy*>tensor).deleter
+        imported.managed, imported.deleter = tensor, (<DLManagedTensor*>tensor).deleter
     return 0
 
 
@@ -136,6 +138,7 @@ cdef void delete_export(void* export) noexcept nogil:
 
 
 cdef void delete_unused(capsule) noexcept:
+    """A capsule's destructor. A consumer renames the capsule, and calls the deleter itself."""
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         delete_export(PyCapsule_GetPointer(capsule, "dltensor_versioned"))
     elif PyCapsule_IsValid(capsule, "dltensor"):
@@ -143,6 +146,7 @@ cdef void delete_unused(capsule) noexcept:
 
 
 cdef object produce(View view, int kind, int ordinal, bint versioned, bint copied):
+    """A capsule that keeps `view` alive until its deleter runs."""
     if view.frozen and not versioned:
         raise BufferError("a read-only array needs DLPack 1.0 or later: pass max_version=(1, 0)")
     cdef Export* export = <Export*>calloc(1, sizeof(Export))
@@ -168,8 +172,8 @@ cdef object produce(View view, int kind, int ordinal, bint versioned, bint copie
     if not view.count():
         tensor.data = NULL
     if not versioned:
-        export.managed.legacy = Legacy(tensor, export, delete_export)
+        export.managed.legacy = DLManagedTensor(tensor, export, delete_export)
         return PyCapsule_New(export, "dltensor", delete_unused)
     cdef uint64_t flags = READ_ONLY * view.frozen | IS_COPIED * copied
-    export.managed.versioned = Versioned(1, 1, export, delete_export, flags, tensor)
+    export.managed.versioned = DLManagedTensorVersioned(1, 1, export, delete_export, flags, tensor)
     return PyCapsule_New(export, "dltensor_versioned", delete_unused)

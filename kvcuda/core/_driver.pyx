@@ -1,4 +1,4 @@
-"""Starting the CUDA driver, and turning what it answers into errors that people can act on."""
+"""Starting the CUDA driver, and turning its status codes into errors that people can act on."""
 
 import os
 
@@ -9,8 +9,8 @@ cdef bint started = False
 cdef bint forked = False
 
 cdef str NEEDS = "kvcuda needs an NVIDIA driver of release 535 (CUDA 12.2) or later"
-cdef str INSTEAD = 'Without a GPU, use Device("cpu") or Device("auto")'
-cdef str SPAWN = (
+cdef str NO_GPU_HINT = 'Without a GPU, use Device("cpu") or Device("auto")'
+cdef str FORK_MESSAGE = (
     "CUDA cannot be used in a process that was forked after its parent started the driver. Start "
     'workers with multiprocessing.get_context("spawn"), or fork before the first use of the GPU'
 )
@@ -34,7 +34,7 @@ cdef bint is_forked() noexcept:
 
 cdef int refuse_fork() except -1:
     if forked:
-        raise RuntimeError(SPAWN)
+        raise RuntimeError(FORK_MESSAGE)
     return 0
 
 
@@ -59,12 +59,14 @@ def count_gpus() -> int:
             status = cu.cuInit(0)
     except RuntimeError as error:
         raise NoGpuError(
-            f"No NVIDIA driver was found (libcuda.so.1 did not load). {NEEDS}. {INSTEAD}."
+            f"No NVIDIA driver was found (libcuda.so.1 did not load). {NEEDS}. {NO_GPU_HINT}."
         ) from error
     if status == cu.CUDA_ERROR_STUB_LIBRARY:
-        raise NoGpuError(f"libcuda.so.1 is the toolkit's stub, not a driver. {NEEDS}. {INSTEAD}.")
+        raise NoGpuError(
+            f"libcuda.so.1 is the toolkit's stub, not a driver. {NEEDS}. {NO_GPU_HINT}."
+        )
     if status == cu.CUDA_ERROR_NOT_INITIALIZED:
-        raise RuntimeError(f"The CUDA driver did not start. The usual cause: {SPAWN}")
+        raise RuntimeError(f"The CUDA driver did not start. The usual cause: {FORK_MESSAGE}")
     if status != cu.CUDA_ERROR_NO_DEVICE:
         check(status, "starting the driver")
         started = True
@@ -72,7 +74,7 @@ def count_gpus() -> int:
     if count == 0:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
-        raise NoGpuError(f"The NVIDIA driver found no GPU{hint}. {INSTEAD}.")
+        raise NoGpuError(f"The NVIDIA driver found no GPU{hint}. {NO_GPU_HINT}.")
     check(cu.cuDriverGetVersion(&version), "reading the driver's version")
     if version < OLDEST_DRIVER:
         raise RuntimeError(

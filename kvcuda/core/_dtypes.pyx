@@ -10,7 +10,7 @@ from ._args cimport BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, RAW
 
 @cython.final
 cdef class DType:
-    """There is one for each dtype, so they compare by identity."""
+    """An element type. There is one instance for each dtype, so compare them with `is`."""
 
     def __init__(self, dtype, int dlpack_code, Format format=RAW):
         self.numpy = np.dtype(dtype)
@@ -36,7 +36,7 @@ cdef dict BY_NUMPY = {known.numpy: known for known in ALL}
 
 
 cpdef DType as_dtype(dtype, str name="dtype"):
-    for known in ALL:
+    for known in ALL:  # The fast path, for an array's own dtype.
         if (<DType>known).numpy is dtype:
             return <DType>known
     try:

@@ -40,7 +40,7 @@ cdef class Graph:
         if stream is None:
             raise RuntimeError("this graph is not capturing")
         self.stream, capture = None, stream.capture()
-        for joined in list(timeline.captures):
+        for joined in list(timeline.captures):  # Other streams may have joined the capture.
             if timeline.captures.get(joined) is capture:
                 del timeline.captures[joined]
         written = {id(operand): operand for operands, _ in capture for operand in operands}

@@ -9,12 +9,12 @@ from ._stream cimport Stream
 
 
 cdef class StreamGate:
-    """Holds back what is queued on a stream after `close`, until it is opened."""
+    """Holds back the work that is queued on a stream after `close`, until the gate is opened."""
 
     cdef Stream stream
     cdef Allocation memory
     cdef volatile uint32_t* flag
-    cdef volatile bint watched
+    cdef volatile bint has_watchdog
 
     def __init__(self, Stream stream not None):
         stream.refuse_capture("hold()")
@@ -24,12 +24,13 @@ cdef class StreamGate:
         self.stream, self.flag[0] = stream, 0
 
     def close(self):
-        """Waits for a thread to enter `open_after`, since this very call may get stuck.
+        """Stall the stream, but only once a watchdog thread is inside `open_after`.
 
-        Another thread's free waits for the stalled stream, and holds up other calls to the driver.
+        This call may itself need the watchdog: if another thread frees memory, the free waits for
+        the stalled stream, and meanwhile blocks the driver calls that are left here.
         """
         with nogil:
-            while not self.watched:
+            while not self.has_watchdog:
                 usleep(20)
         command = new_command(WAIT_FLAG)
         command.src = self.memory.address
@@ -39,13 +40,13 @@ cdef class StreamGate:
         self.flag[0] = 1
 
     def open_after(self, double seconds):
-        """Block until the gate is open. Returns whether it took this call to open it.
+        """Block until the gate is open. After `seconds`, open it and return True.
 
-        It needs no GIL, which a thread that is stuck behind the gate may be holding.
+        This runs without the GIL, which a thread that is stuck behind the gate may be holding.
         """
         cdef bint expired
         with nogil:
-            self.watched = True
+            self.has_watchdog = True
             while seconds > 0 and not self.flag[0]:
                 usleep(500)
                 seconds -= 0.0005

@@ -45,8 +45,8 @@ cdef extern from "host_kernels.h":
     void run_host_kernel(HostKernel, const unsigned*, unsigned, const void*) except +
 
 
-cdef Py_ssize_t QUEUE_DEPTH = 1020  # As on a GPU, one more blocks the caller.
-cdef double NAP_SECONDS = 0.0002
+cdef Py_ssize_t QUEUE_DEPTH = 1020  # As on a GPU, a submit to a full queue blocks the caller.
+cdef double POLL_SECONDS = 0.0002
 
 
 cdef void copy_rows(const Rows* pieces, size_t length) noexcept:
@@ -58,18 +58,20 @@ cdef void copy_rows(const Rows* pieces, size_t length) noexcept:
 
 @cython.no_gc
 cdef class HostTask:
+    """One submitted command. An event stands for the task after which it was last recorded."""
+
     cdef Command command
     cdef bytes args
     cdef list replayed
     cdef HostTask awaited
     cdef HostQueue queue
     cdef list capture  # Set instead of `queue` if the task went into a graph.
-    cdef dict progress  # Its queue's, when it was captured.
+    cdef dict progress  # A copy of its queue's `progress`, taken when the task was captured.
     cdef bint done
     cdef double done_ms
 
     cdef bint run(self) except -1:
-        """Returns False, having done nothing, if a held stream is in the way."""
+        """Run the command, or return False if it must wait for a stream that `hold` stalls."""
         cdef Command* command = &self.command
         cdef timespec now
         if command.action == WAIT_EVENT and not self.awaited.advance():
@@ -94,7 +96,7 @@ cdef class HostTask:
         return True
 
     cdef bint advance(self) except -1:
-        """Run the queue up to and including this task, or as far as it will go."""
+        """Run the queue up to and including this task, or return False if it is stalled first."""
         cdef HostTask first
         while not self.done:
             first = self.queue.tasks[0]
@@ -107,16 +109,20 @@ cdef class HostTask:
 
     cdef int finish(self) except -1:
         while not self.advance():
-            time.sleep(NAP_SECONDS)
+            time.sleep(POLL_SECONDS)
         return 0
 
 
 @cython.no_gc
 cdef class HostQueue:
+    """One stream's tasks that have not run yet."""
+
     cdef object tasks
     cdef int priority
-    cdef list capture
-    cdef dict progress  # In a capture: by stream, how much captured work this one comes after.
+    cdef list capture  # The tasks captured so far, shared by all streams in the capture; or None.
+    # By stream, how far into `capture` this queue is ordered after that stream's work. It tells
+    # `end_capture` whether every stream that forked has been joined.
+    cdef dict progress
 
     def __cinit__(self, int priority):
         self.tasks = deque()
@@ -126,7 +132,7 @@ cdef class HostQueue:
 cdef class HostBackend(Backend):
     cdef object handles
     cdef dict queues, events, graphs
-    cdef list orphans  # Destroyed streams finish their work.
+    cdef list orphans  # The queues of destroyed streams, whose work must still run.
 
     def __init__(self):
         self.ordinal = -1
@@ -235,9 +241,9 @@ cdef class HostBackend(Backend):
     cdef uintptr_t create_event(self, bint timing) except 0:
         return next(self.handles)
 
-    cdef bint is_done(self, uintptr_t event, bint hurry) except -1:
+    cdef bint is_done(self, uintptr_t event, bint make_progress) except -1:
         cdef HostTask task = self.events[event]
-        return task.advance() if hurry else task.done
+        return task.advance() if make_progress else task.done
 
     cdef bint poll(self, uintptr_t event) noexcept nogil:
         with gil:
@@ -261,14 +267,14 @@ cdef class HostBackend(Backend):
         cdef HostQueue queue
         cdef list capture = self.queue(stream).capture
         cdef dict joined = self.queue(stream).progress
-        cdef bint loose = False
+        cdef bint has_unjoined_work = False
         for other in list(self.queues):
             if (queue := self.queues.get(other)) is not None and queue.capture is capture:
                 queue.capture = None
-                loose |= queue.progress.get(other, 0) > joined.get(other, 0)
+                has_unjoined_work |= queue.progress.get(other, 0) > joined.get(other, 0)
         for task in capture:
             (<HostTask>task).capture = None
-        if loose:
+        if has_unjoined_work:
             raise RuntimeError("the capture ended with unjoined work on a stream that it forked")
         graph = next(self.handles)
         self.graphs[graph] = capture

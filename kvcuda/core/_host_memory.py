@@ -14,29 +14,29 @@ class Limit(NamedTuple):
     available_bytes: int
 
 
-class Controller(NamedTuple):
-    """Where one version of cgroups keeps its figures. All of them cover a cgroup's descendants."""
+class CgroupVersion(NamedTuple):
+    """Where one version of cgroups keeps its memory figures, which include descendants."""
 
-    name: str  # In /proc/self/cgroup.
+    controller: str  # As /proc/self/cgroup names it.
     mount: str
     limit_files: tuple[str, ...]
     usage_file: str
-    # In memory.stat: the page cache, which Linux drops before it kills. It leaves out tmpfs.
+    # The fields of memory.stat for page cache that Linux can drop to make room, so not tmpfs.
     cache_fields: tuple[str, ...]
 
 
-CONTROLLERS = (
-    Controller(
+CGROUP_VERSIONS = (
+    CgroupVersion(
         "memory",
         "sys/fs/cgroup/memory",
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
-    Controller(
+    CgroupVersion(
         "",
         "sys/fs/cgroup",
-        # Past memory.high a process is stalled until it gives memory up, and pinned memory stays.
+        # Past memory.high, Linux stalls a process to reclaim memory, which fails if it is pinned.
         ("memory.max", "memory.high"),
         "memory.current",
         ("active_file", "inactive_file"),
@@ -55,25 +55,25 @@ def total_bytes() -> int:
 def _limits() -> Iterator[Limit]:
     kib = _read_fields(ROOT / "proc/meminfo")
     yield Limit(kib["MemTotal"] * 1024, kib["MemAvailable"] * 1024)
-    for controller in CONTROLLERS:
-        for folder in _cgroups(controller):
-            texts = (_read(folder / name) for name in controller.limit_files)
+    for version in CGROUP_VERSIONS:
+        for folder in _cgroups(version):
+            texts = (_read(folder / name) for name in version.limit_files)
             if limits := [int(text) for text in texts if text.isdecimal()]:  # Or it is "max".
                 stat = _read_fields(folder / "memory.stat")
                 # Version 1 also tells the limit of ancestors that a container cannot see.
                 limit = min(*limits, stat.get("hierarchical_memory_limit", limits[0]))
-                cached = sum(stat.get(field, 0) for field in controller.cache_fields)
-                used = max(int(_read(folder / controller.usage_file) or 0) - cached, 0)
+                cached = sum(stat.get(field, 0) for field in version.cache_fields)
+                used = max(int(_read(folder / version.usage_file) or 0) - cached, 0)
                 yield Limit(limit, max(limit - used, 0))
 
 
-def _cgroups(controller: Controller) -> list[Path]:
+def _cgroups(version: CgroupVersion) -> list[Path]:
     """The folders of this process's cgroup and of its ancestors, as far as they are mounted."""
-    mount = ROOT / controller.mount
+    mount = ROOT / version.mount
     parts: tuple[str, ...] = ()
     for line in _read(ROOT / "proc/self/cgroup").splitlines():
         _, names, path = line.split(":", 2)
-        if controller.name in names.split(","):
+        if version.controller in names.split(","):
             parts = PurePosixPath(path).parts[1:]
     # A container may mount its own cgroup as the root, while the path still starts at the host's.
     while parts and (".." in parts or not os.path.isdir(mount.joinpath(*parts))):
@@ -87,7 +87,7 @@ def _read_fields(path: Path) -> dict[str, int]:
 
 
 def _read(path: Path) -> str:
-    """Nothing if it is absent or hidden."""
+    """The file's text, or "" if it is absent or unreadable."""
     try:
         return path.read_text("utf-8", "surrogateescape").strip()
     except OSError:

@@ -57,7 +57,7 @@ cdef int read_ints(values, str name, int32_t least, int32_t most, vector[int32_t
 
 
 def ints_as_bytes(values, str name, int32_t least, int32_t most):
-    """The bytes of those integers as int32, which is little-endian wherever CUDA runs."""
+    """The bytes of `values` as int32, which is little-endian wherever CUDA runs."""
     cdef vector[int32_t] out
     read_ints(values, name, least, most, out)
     return (<char*>out.data())[:out.size() * sizeof(int32_t)]
@@ -66,7 +66,7 @@ def ints_as_bytes(values, str name, int32_t least, int32_t most):
 cdef bint read_array(
     cnp.ndarray values, int32_t least, int32_t most, vector[int32_t]& out
 ) except -1:
-    """The fast path, for compact int32 and int64. Returns False if it cannot vouch for them."""
+    """The fast path, for compact int32 and int64. False means that the slow path must decide."""
     cdef int kind = cnp.PyArray_TYPE(values)
     if kind != cnp.NPY_INT64 and kind != cnp.NPY_INT32 or not cnp.PyArray_ISCARRAY_RO(values):
         return False
@@ -79,7 +79,10 @@ cdef bint read_array(
 cdef inline bint narrow(
     const Integer* values, int32_t* out, Py_ssize_t count, int32_t least, int32_t most
 ) noexcept:
-    """Both differences are positive only within range. With no branch, the loop is vectorised."""
+    """Copy `values` to `out`, and return True only if all are from `least` to `most`.
+
+    A value out of range makes one difference negative. With no branch, the loop is vectorised.
+    """
     cdef Integer signs = 0
     cdef Py_ssize_t i
     for i in range(count):

@@ -9,5 +9,5 @@ cdef View as_input(array, MemoryPool pool, Stream stream, str name, list_dtype)
 cdef int refuse_host_data(array, str name, where) except -1
 cdef View as_output(array, MemoryPool pool, Stream stream, str name)
 cdef (int, int) dlpack_device(View view) noexcept
-cdef int hand_over(View view, Stream stream) except -1
+cdef int order_consumer(View view, Stream stream) except -1
 cdef dict cuda_array_interface(View view)

@@ -1,4 +1,4 @@
-"""Other libraries' arrays in, and ours out, with no copy and in stream order."""
+"""Importing other libraries' arrays and exporting ours, with no copy and in stream order."""
 
 import sys
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from cpython.pycapsule cimport PyCapsule_CheckExact
 from libc.stdint cimport int64_t, uintptr_t
 
 from ._backend cimport DEFAULT_STREAM
-from ._copy cimport join, stage
+from ._copy cimport stage, wait_for_view
 from ._dlpack cimport DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_CUDA_MANAGED, capsule_device, consume
 from ._dtypes cimport as_dtype
 from ._stream cimport Timeline
@@ -22,7 +22,8 @@ cdef type NUMPY_ARRAY = np.ndarray, NUMPY_SCALAR = np.generic
 cdef type cupy_array = None  # Found when the first CuPy array comes.
 cdef object cupy_stream = None
 cdef tuple DLPACK_VERSION = (1, 1)
-# NumPy has no typestr for these. "V1" could be any 8-bit float, so it is not read.
+# The typestrs that ml_dtypes gives and NumPy cannot parse back. "V1" is left out, since it could
+# be any of several 8-bit floats.
 cdef dict TYPESTRS = {"V2": ml_dtypes.bfloat16, "f1": ml_dtypes.float8_e5m2}
 
 
@@ -40,6 +41,7 @@ cdef inline bint is_host_data(array) except -1:
 
 
 cdef object interface_ordinal(dict interface, str name):
+    """The GPU of a `__cuda_array_interface__`, or None if the array is empty."""
     from ._driver import gpu_of
 
     address = interface["data"][0]
@@ -70,7 +72,7 @@ cdef int refuse_device(str name, found, Timeline timeline) except -1:
 
 
 cdef object adopt(array, MemoryPool pool, Stream stream, str name, bint in_place=False):
-    """A View of an array on the pool's device, ready for work on `stream`; or else host data.
+    """A View of `array`, ready for work on `stream`. Host data is returned without an upload.
 
     `in_place` refuses a copy that the producer makes, since our writes to that would be lost. Under
     capture the producer is not asked to order anything, since that would pull its own stream into
@@ -97,7 +99,8 @@ cdef object adopt(array, MemoryPool pool, Stream stream, str name, bint in_place
     check_layout(view, name)
     if ours >= 0 and (kind == DL_CPU or kind == DL_CUDA_HOST):
         return view.host_array()
-    pool.timeline.credit -= (view.high - view.low) >> 20  # Its owner cannot reuse it until a sweep.
+    # Each MiB brings the next sweep one call closer, as its owner cannot reuse it until then.
+    pool.timeline.credit -= (view.high - view.low) >> 20
     return view
 
 
@@ -135,7 +138,7 @@ cdef object ask_for_capsule(array, Stream stream, str name, bint in_place):
 
 
 cdef object as_current_in_torch(array, int kind, int ordinal):
-    """torch may go by a current GPU that it remembers, and not by the thread's context."""
+    """Set torch's current GPU too, which it may keep apart from the thread's CUDA context."""
     torch = sys.modules.get("torch")
     is_theirs = kind == DL_CUDA and isinstance(array, getattr(torch, "Tensor", ()))
     return torch.cuda.device(ordinal) if is_theirs else nullcontext()
@@ -145,7 +148,7 @@ cdef object call_export(export, order, bint in_place):
     if in_place:
         try:
             return export(stream=order, max_version=DLPACK_VERSION, copy=False)
-        except TypeError:  # It lacks `copy`, but may still flag a copy in its capsule.
+        except TypeError:  # The producer has no `copy=`, but its capsule may still flag a copy.
             pass
     try:
         return export(stream=order, max_version=DLPACK_VERSION)
@@ -190,7 +193,10 @@ cdef bint is_cupy(array) except -1:
 
 
 cdef int read_cupy(View view, array, Stream stream, str name) except -1:
-    """What both protocols would say, several times sooner: a bfloat16 export takes 3 µs."""
+    """Read CuPy's own attributes, which is several times faster than either protocol.
+
+    An export of a bfloat16 array takes 3 µs.
+    """
     pointer = array.data
     ordinal = pointer.device_id
     cdef tuple shape = array.shape, strides = array.strides
@@ -205,7 +211,7 @@ cdef int read_cupy(View view, array, Stream stream, str name) except -1:
 
 
 cdef int follow_producer(View view, handle, Stream stream, str name) except -1:
-    """Put the call's work after what the producer's stream has queued, and before what it will."""
+    """Order the call after the producer's queued work, and the producer's later work after it."""
     if (<uintptr_t>handle or DEFAULT_STREAM) == stream.handle or stream.is_capturing():
         return 0
     producer = stream.timeline.resolve(handle)
@@ -216,7 +222,7 @@ cdef int follow_producer(View view, handle, Stream stream, str name) except -1:
 
 
 cdef int check_layout(View view, str name) except -1:
-    """Refuse what would fault a kernel."""
+    """Refuse a shape, address or stride that would fault a kernel, and set the view's bounds."""
     cdef int64_t bits = <int64_t>view.data
     for axis in range(view.num_dims):
         if view.extent[axis] < 0:
@@ -232,7 +238,11 @@ cdef int check_layout(View view, str name) except -1:
 
 
 cdef View as_input(array, MemoryPool pool, Stream stream, str name, list_dtype):
-    """An operand to read. Host data is copied, and lists are read as `list_dtype` if fit."""
+    """An operand to read. Host data is uploaded.
+
+    Lists and Python numbers become `list_dtype`, but floats are never truncated to integers: they
+    stay floats, for the caller's check of the dtype to refuse.
+    """
     found = adopt(array, pool, stream, name)
     if isinstance(found, View):
         return <View>found
@@ -267,10 +277,10 @@ cdef (int, int) dlpack_device(View view) noexcept:
     return DL_CUDA, ordinal
 
 
-cdef int hand_over(View view, Stream stream) except -1:
+cdef int order_consumer(View view, Stream stream) except -1:
     """Make `stream`, or with None the host, wait until kvcuda has no work left on a view."""
     if stream is None:
-        return join(view, True)
+        return wait_for_view(view, True)
     for event in stream.timeline.pending_on(view, True):
         stream.follow(event)
     return 0
@@ -281,10 +291,10 @@ cdef dict cuda_array_interface(View view):
     timeline.backend.check_process()
     stream = None
     if timeline.pending_on(view, True):
-        # The stream that we name must outlive the array, which the work's own may not.
+        # The stream that we name must outlive the array, and the work's own stream may not.
         if timeline.exporter is None:
             timeline.exporter = timeline.create(0)
-        hand_over(view, timeline.exporter)
+        order_consumer(view, timeline.exporter)
         stream = timeline.exporter.handle
     return {
         "version": 3,

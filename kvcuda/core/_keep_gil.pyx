@@ -1,7 +1,7 @@
 """Queueing a few commands without handing the GIL over.
 
-A submit lets go of the GIL, because it blocks while its stream's queue is full. Beside a thread
-that runs Python, getting the GIL back takes a whole switch interval each time.
+A submit releases the GIL, because it blocks while its stream's queue is full. If another thread is
+running Python, getting the GIL back then takes a whole switch interval, for every command.
 """
 
 cimport cython
@@ -18,7 +18,7 @@ cdef enum:
 cdef class KeepGil:
     """Within this context, the thread's submits keep the GIL if these streams have little queued.
 
-    They must be kvcuda's own streams, since another library's work does not show.
+    Only kvcuda may use the streams: it cannot count other libraries' work, which could fill them.
     """
 
     cdef Backend backend

@@ -11,7 +11,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 
 @cython.final
 cdef class Lock:
-    """`owner` names what it guards, for messages. A wait for it cannot be interrupted."""
+    """A mutex whose wait cannot be interrupted. `owner` names the guarded object in errors."""
 
     def __init__(self, str owner not None, *, bint reentrant=False):
         self.owner, self.reentrant = owner, reentrant
@@ -25,11 +25,14 @@ cdef class Lock:
 
     @property
     def even_if_broken(self):
-        """For `with`, in calls that only let go of things, such as `close`."""
+        """For `with`, in calls that only release resources, such as `close`."""
         return EvenIfBroken.__new__(EvenIfBroken, self)
 
     def acquire(self, bint blocking=True):
-        """Take it even if it is broken. Only compiled code can be sure to reach its `release`."""
+        """Take the lock even if it is broken.
+
+        Call this from compiled code only: in Python, an interrupt could skip the `release`.
+        """
         if blocking:
             self.enter(True)
         elif self.holder or not self.mutex.try_lock():
@@ -42,7 +45,7 @@ cdef class Lock:
         return self.holder != 0
 
     def refuse_holder(self):
-        """Raise if this thread holds it, before a wait for another thread that will need it."""
+        """Raise if this thread holds the lock. Use before a wait for a thread that needs it."""
         if own_depth(self):
             raise RuntimeError(
                 f"the {self.owner} was called from within one of its own calls, by a signal "
@@ -69,18 +72,18 @@ cdef class Lock:
             self.mutex.unlock()
 
     cpdef check(self):
-        """Raise if it is broken. This does not need the lock."""
+        """Raise if the lock is broken. The caller need not hold it."""
         if self.broken is not None:
             raise RuntimeError(self.broken)
 
     cpdef begin_change(self):
-        """Until the section ends, an exception leaves the owner half changed."""
+        """From here to `end_change` or the end of the section, an exception breaks the lock."""
         if self.holder != <unsigned long>PyThread_get_thread_ident():
             raise RuntimeError(f"the {self.owner} was changed without its lock: a bug in kvcuda")
         self.num_changes += 1
 
     cpdef end_change(self):
-        """The last change that began is complete or undone, and more checks may follow."""
+        """Mark the latest change as complete or undone, so that later checks may raise safely."""
         self.num_changes -= 1
 
 
@@ -90,7 +93,8 @@ cdef class Lock:
 cdef class LockExit:
     """The `__exit__` of one `with` statement, which Python fetches before it enters.
 
-    Python skips the call if an exception arrives just before it, but still drops this object.
+    If an interrupt arrives just before `__exit__`, Python skips that call but still drops this
+    object, so `__dealloc__` releases the lock.
     """
 
     cdef Lock lock  # None once the section has ended.
@@ -119,6 +123,8 @@ cdef class LockExit:
 
 @cython.final
 cdef class EvenIfBroken:
+    """The context manager of `Lock.even_if_broken`."""
+
     cdef Lock lock
 
     def __cinit__(self, Lock lock not None):
@@ -133,10 +139,11 @@ cdef class EvenIfBroken:
 
 
 cdef inline int own_depth(Lock lock) noexcept:
+    """How many times the calling thread holds the lock."""
     return lock.depth if lock.holder == <unsigned long>PyThread_get_thread_ident() else 0
 
 
 def in_one_step(*calls):
-    """Make these calls, which must all be compiled, so that no interrupt comes between them."""
+    """Make these calls with no interrupt between them. Each must be of compiled code."""
     for call in calls:
         call()

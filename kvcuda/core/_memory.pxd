@@ -9,7 +9,7 @@ from ._stream cimport Timeline
 cdef class MemoryPool
 
 
-cdef struct Block:
+cdef struct SpareChunk:
     char* address
     bint on_host
 
@@ -29,7 +29,7 @@ cdef class Allocation:
 cdef class AllocationBatch:
     cdef MemoryPool pool
     cdef vector[char*] addresses
-    cdef int64_t nbytes  # Of each.
+    cdef int64_t nbytes  # Of each allocation.
 
     cdef Allocation take(self, size_t index)
     cdef void clear(self) noexcept
@@ -55,11 +55,12 @@ cdef class Pinning:
 @cython.final
 cdef class MemoryPool:
     cdef readonly Timeline timeline
-    cdef unordered_map[int64_t, vector[Block]] spare  # By size * 2 + on_host; 0 if exported.
+    # Dropped allocations, by `size * 2 + on_host`. Exported ones are under 0, and never reused.
+    cdef unordered_map[int64_t, vector[SpareChunk]] spare
     cdef readonly int64_t spare_bytes
-    cdef int64_t spare_host_bytes  # The part of that which is pinned, and can be reused.
-    cdef list dropped_pins  # Addresses, sizes and buffers that are waiting to be unpinned.
-    cdef readonly int64_t pinned_bytes  # Of all Pinnings, those too.
+    cdef int64_t spare_host_bytes  # The spare memory that is pinned, and can be reused.
+    cdef list dropped_pins  # (address, nbytes, array) of each Pinning that waits to be unpinned.
+    cdef readonly int64_t pinned_bytes  # Of all Pinnings, `dropped_pins` included.
     cdef readonly int64_t paged_bytes  # Of all Pages.
     cdef readonly int64_t num_driver_allocations
 

@@ -1,8 +1,8 @@
 """Device and pinned memory. A free waits for the whole GPU, so dropped memory is kept for reuse.
 
 Queued work owns its operands, so kvcuda has no work left on a dropped allocation, and any stream
-can have it next. But another library may have work queued on one that was exported. That is never
-reused, only freed, since the free waits for that work too.
+can reuse it. But another library may still have work queued on an allocation that was exported. So
+exported memory is never reused, only freed, since the free waits for that library's work too.
 """
 
 cimport cython
@@ -12,19 +12,22 @@ from ._backend cimport Backend
 
 from ._host_memory import available_bytes
 
-# Spare memory past the first limit is freed when that is unlikely to wait, and past the second
-# by any allocation that is allowed to.
+# `trim_excess` frees spare memory above IDLE_SPARE_BYTES if kvcuda has no work queued, when the
+# free is unlikely to wait, and above MAX_SPARE_BYTES in any case.
 cdef int64_t IDLE_SPARE_BYTES = 256 << 20
-cdef int64_t IDLE_SPARE_HOST_BYTES = 256 << 20  # On top of that. Packed offloads reserve from it.
+# Pinned memory may be spare on top of that limit, since packed offloads reserve from it.
+cdef int64_t IDLE_SPARE_HOST_BYTES = 256 << 20
 cdef int64_t MAX_SPARE_BYTES = <int64_t>4 << 30
-cdef int64_t SMALL_BYTES = 64 << 10  # A block counts as no less, which bounds their number too.
-cdef int64_t LARGE_BYTES = 64 << 20  # Pinning this takes far longer than asking Linux for room.
+# A spare chunk counts as at least this much, so that the limits also bound the number of chunks.
+cdef int64_t SMALL_BYTES = 64 << 10
+# From this size, checking the host's available memory costs little beside the pinning itself.
+cdef int64_t LARGE_BYTES = 64 << 20
 
 PAGE_BYTES = 2 << 20  # Pages come in multiples of this.
 
 
 cdef int64_t size_class(int64_t nbytes) noexcept:
-    """Round up, by at most a quarter or 2 MiB, so that similar requests share blocks."""
+    """Round up, by at most a quarter or 2 MiB, so that similar requests share chunks."""
     cdef int64_t step = 512
     while step * 8 <= nbytes and step < 2 << 20:
         step *= 2
@@ -32,7 +35,10 @@ cdef int64_t size_class(int64_t nbytes) noexcept:
 
 
 cdef char* allocate_fresh(Backend backend, int64_t nbytes, bint on_host) except? NULL:
-    """Linux grants host memory past a container's limit, and kills the process that touches it."""
+    """New memory from the backend, or NULL if there is too little.
+
+    Linux would grant host memory past a container's limit, and kill the process that touches it.
+    """
     if (on_host or backend.ordinal < 0) and nbytes >= LARGE_BYTES and nbytes > available_bytes():
         return NULL
     return backend.allocate(nbytes, on_host)
@@ -42,6 +48,8 @@ cdef char* allocate_fresh(Backend backend, int64_t nbytes, bint on_host) except?
 @cython.no_gc
 @cython.freelist(16)
 cdef class Allocation:
+    """A chunk of a MemoryPool, which becomes spare when this object is dropped."""
+
     def __dealloc__(self):
         if self.address:
             self.pool.add_spare(self.address, self.nbytes, self.on_host, self.exported)
@@ -68,6 +76,7 @@ cdef class AllocationBatch:
         self.clear()
 
     cdef Allocation take(self, size_t index):
+        """Move one chunk out of the batch, into an Allocation of its own."""
         cdef Allocation allocation = Allocation.__new__(Allocation)
         allocation.pool, allocation.nbytes, allocation.on_host = self.pool, self.nbytes, True
         allocation.address = self.addresses[index]
@@ -86,7 +95,7 @@ cdef class AllocationBatch:
 cdef class Pages:
     """Device memory that goes back to the driver as soon as it is dropped, without a wait.
 
-    So its holder must know when other libraries' work on it has ended, as a lease does.
+    Its holder must therefore keep it until all work on it has ended, other libraries' too.
     """
 
     def __cinit__(self, MemoryPool pool not None, int64_t nbytes):
@@ -108,7 +117,7 @@ cdef class Pages:
 @cython.final
 @cython.no_gc
 cdef class Pinning:
-    """Pins a NumPy array of bytes where it is. Unpinning waits, so the pool does that later."""
+    """Pins a NumPy array of bytes in place. Unpinning waits for the GPU, so the pool defers it."""
 
     def __cinit__(self, MemoryPool pool not None, array):
         cdef char* address = <char*><uintptr_t>array.ctypes.data
@@ -126,6 +135,8 @@ cdef class Pinning:
 
 @cython.final
 cdef class MemoryPool:
+    """One device's caching allocator, for its own memory and for pinned memory."""
+
     def __init__(self, Timeline timeline):
         self.timeline, self.dropped_pins = timeline, []
 
@@ -137,7 +148,7 @@ cdef class MemoryPool:
         nbytes = size_class(nbytes)
         allocation.pool, allocation.nbytes, allocation.on_host = self, nbytes, on_host
         allocation.address = self.take_spare(nbytes, on_host)
-        # Finished work may be holding one. For a small block, having a few more costs less.
+        # Finished work may still hold a chunk of this size. A small one is not worth a sweep.
         if not allocation.address and nbytes > SMALL_BYTES:
             self.timeline.sweep()
             allocation.address = self.take_spare(nbytes, on_host)
@@ -174,43 +185,43 @@ cdef class MemoryPool:
                 self.refuse_shortage(nbytes)
 
     cdef char* take_spare(self, int64_t nbytes, bint on_host) noexcept:
-        cdef vector[Block]* blocks = &self.spare[nbytes * 2 + on_host]
-        if blocks.empty():
+        cdef vector[SpareChunk]* chunks = &self.spare[nbytes * 2 + on_host]
+        if chunks.empty():
             return NULL
-        address = blocks.back().address
-        blocks.pop_back()
+        address = chunks.back().address
+        chunks.pop_back()
         self.spare_bytes -= max(nbytes, SMALL_BYTES)
         self.spare_host_bytes -= nbytes * on_host
         return address
 
     cdef int64_t shortfall(self, size_t count, int64_t nbytes) noexcept:
-        """How much more a Batch would have to pin."""
+        """The bytes that an AllocationBatch would have to pin, beyond the spare ones."""
         nbytes = size_class(nbytes)
         return (count - min(count, self.spare[nbytes * 2 + True].size())) * nbytes
 
     cdef void add_spare(self, char* address, int64_t nbytes, bint on_host, bint exported) noexcept:
-        self.spare[0 if exported else nbytes * 2 + on_host].push_back(Block(address, on_host))
+        self.spare[0 if exported else nbytes * 2 + on_host].push_back(SpareChunk(address, on_host))
         self.spare_bytes += max(nbytes, SMALL_BYTES)
         self.spare_host_bytes += nbytes * (on_host and not exported)
 
     cpdef int unpin_dropped(self) except -1:
-        """Waits for the device if there is anything to unpin."""
+        """Unpin the arrays of dropped Pinnings. Waits for the device if there are any."""
         self.timeline.sweep()
         while self.dropped_pins:
-            entry = self.dropped_pins.pop()  # It keeps the array until that is unpinned.
+            entry = self.dropped_pins.pop()  # Keeps the array alive during the unpin.
             self.timeline.backend.unpin(<char*><uintptr_t>entry[0])
             self.pinned_bytes -= entry[1]
         return 0
 
     cpdef int trim(self) except -1:
         """Free all spare memory. Waits for the device if there is any."""
-        cdef unordered_map[int64_t, vector[Block]] doomed
+        cdef unordered_map[int64_t, vector[SpareChunk]] to_free
         self.unpin_dropped()
-        doomed.swap(self.spare)  # Other threads run while a free waits.
+        to_free.swap(self.spare)  # Other threads may use the pool while a free waits.
         self.spare_bytes = self.spare_host_bytes = 0
-        for entry in doomed:
-            for block in entry.second:
-                self.timeline.backend.deallocate(block.address, block.on_host)
+        for entry in to_free:
+            for chunk in entry.second:
+                self.timeline.backend.deallocate(chunk.address, chunk.on_host)
         return 0
 
     cpdef int trim_excess(self) except -1:

@@ -6,7 +6,7 @@ cimport cython
 from cpython.number cimport PyIndex_Check
 from libc.stdint cimport uintptr_t
 
-from ._copy cimport clear, copy as queue_copy, download, join, upload
+from ._copy cimport clear, copy as queue_copy, download, upload, wait_for_view
 from ._dlpack cimport DL_CPU, DL_CUDA, produce
 from ._dtypes cimport as_dtype
 from ._interop cimport (
@@ -16,7 +16,7 @@ from ._interop cimport (
     cuda_array_interface,
     device_of,
     dlpack_device,
-    hand_over,
+    order_consumer,
     refuse_host_data,
 )
 from ._memory cimport Allocation, MemoryPool
@@ -35,6 +35,7 @@ cdef ndarray alias(View view):
 
 
 cdef void note_export(View view) noexcept:
+    """Keep the pool from reusing memory whose address another library has."""
     if isinstance(view.owner, Allocation):
         (<Allocation>view.owner).exported = True
 
@@ -120,7 +121,7 @@ cdef class ndarray(View):
     def reshape(self, *shape):
         """A view with another shape. Raises ValueError where that would take a copy."""
         array = alias(self)
-        array.regroup(as_tuple(shape))
+        array.change_shape(as_tuple(shape))
         return array
 
     def transpose(self, *axes):
@@ -132,7 +133,7 @@ cdef class ndarray(View):
     def view(self, dtype):
         """The same bytes as another dtype. The last axis grows or shrinks to fit."""
         array = alias(self)
-        array.retype(as_dtype(dtype))
+        array.change_dtype(as_dtype(dtype))
         return array
 
     def copy(self, *, stream=None, memory=None):
@@ -161,7 +162,7 @@ cdef class ndarray(View):
     def __array__(self, dtype=None, copy=None):
         """A view of pinned or mapped memory, once kvcuda's work on it has run; else a copy."""
         if self.place != DEVICE:
-            join(self, True)
+            wait_for_view(self, True)
             note_export(self)
             return np.array(self.host_array(), dtype, copy=copy)
         if copy is not None and not copy:
@@ -189,10 +190,10 @@ cdef class ndarray(View):
         if not unordered and (stream is not None or device[0] == DL_CUDA):
             consumer = timeline.resolve(stream)
         if copy and array is self:
-            hand_over(self, consumer)
+            order_consumer(self, consumer)
             array = self.copy(stream=timeline.copier if consumer is None else consumer)
         if array is not self or not unordered:
-            hand_over(array, consumer)
+            order_consumer(array, consumer)
         note_export(array)
         versioned = max_version is not None and max_version[0] >= 1
         return produce(array, device[0], device[1], versioned, array is not self)
@@ -238,8 +239,8 @@ def zeros(shape, dtype, *, device, memory="device"):
 def asarray(x, dtype=None, *, device=None, memory=None, stream=None):
     """A view of an array that is on the device already, or an upload of anything else.
 
-    An upload has finished when this returns. For a view, the producer's pending work is joined to
-    `stream`, and kvcuda's later calls on any stream wait for it too.
+    An upload has finished when this returns. For a view, `stream` waits for the producer's pending
+    work, and so do kvcuda's later calls with the array on any stream.
     """
     if device is None:
         device = device_of(x, "x")
@@ -282,7 +283,11 @@ def wrap_array(x, str name, stream):
 
 
 cdef int keep_import(ndarray array, View found, Stream queue) except -1:
-    """Make an import fit to outlive its call, which the producer's stream need not do."""
+    """Prepare an imported array to outlive the call that imported it.
+
+    The producer's stream may be destroyed before the array, so forget it. Later work on the array
+    waits for an event on `queue` instead.
+    """
     array.producer = found.producer = None
     if queue.timeline.backend.ordinal >= 0 and not queue.is_capturing():
         queue.mark_import(array, found)

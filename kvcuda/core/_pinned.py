@@ -24,18 +24,19 @@ THREADS = 16
 
 
 def pin_fresh(device: Device, sizes: list[int]) -> list[Pinning]:
-    """Zeroed chunks of these sizes: all of them, or an error and none."""
+    """Allocate and pin zeroed chunks of these sizes, in parallel. On an error, none is kept."""
     pool, cpus, caller = device._pool, cpus_near(device), get_ident()
     chunks: dict[int, Pinning] = {}
     errors: list[Exception] = []
-    unclaimed = enumerate(sizes)
+    remaining = enumerate(sizes)
 
     def pin() -> None:
         try:
-            # A page lands on the NUMA node of the thread that first touches it.
+            # A page lands on the NUMA node of the thread that first touches it. If no worker
+            # could start, this runs on the caller's thread, whose affinity must not change.
             if cpus and get_ident() != caller:
                 os.sched_setaffinity(0, cpus)
-            for index, nbytes in takewhile(lambda _: not errors, unclaimed):
+            for index, nbytes in takewhile(lambda _: not errors, remaining):
                 chunks[index] = Pinning(pool, _fresh_memory(nbytes))
         except Exception as error:
             errors.append(error)
@@ -53,7 +54,7 @@ def pin_fresh(device: Device, sizes: list[int]) -> list[Pinning]:
 
 
 def require_host_room(nbytes: int, what: str) -> None:
-    """Linux would grant more than there is, and then kill the process for touching it."""
+    """Raise MemoryError now, since Linux would grant too much and kill the process later."""
     if nbytes > (available := available_bytes()):
         raise MemoryError(
             f"{what} need {nbytes:,} bytes of host memory, and {available:,} are available"
@@ -63,10 +64,10 @@ def require_host_room(nbytes: int, what: str) -> None:
 def _fresh_memory(nbytes: int) -> NDArray[np.uint8]:
     """Faulting in huge pages from several threads is much quicker than the driver's allocator."""
     mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may have none.
+    with contextlib.suppress(OSError):  # Linux may be built without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(mapping, np.uint8)
-    array[:: mmap.PAGESIZE] = 0
+    array[:: mmap.PAGESIZE] = 0  # Fault every page in, on this thread.
     return array
 
 

@@ -14,7 +14,7 @@ from cpython.type cimport PyType_Modified
 
 
 cdef extern from "Python.h":
-    ctypedef struct Slots "PyTypeObject":
+    ctypedef struct TypeObject "PyTypeObject":
         void* tp_new
         void* tp_dict
 
@@ -40,7 +40,7 @@ cdef list classes_in(module):
 
 
 cdef bint is_value(cls) except -1:
-    """Whether a class is plain data, or says itself how it is copied."""
+    """Whether a class is plain data, or defines how it is pickled."""
     if is_dataclass(cls) or issubclass(cls, tuple):
         return True
     return cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
@@ -48,7 +48,7 @@ cdef bint is_value(cls) except -1:
 
 cdef int set_member(cls, str name, member) except -1:
     """Unlike `setattr`, this works on a Cython class, and leaves its C slots as they are."""
-    (<dict>(<Slots*><void*>cls).tp_dict)[name] = member
+    (<dict>(<TypeObject*><void*>cls).tp_dict)[name] = member
     PyType_Modified(cls)
     return 0
 
@@ -56,13 +56,13 @@ cdef int set_member(cls, str name, member) except -1:
 def require_constructor(base):
     """Make `base.__new__` raise. `base(...)`, and `__new__` in Cython code, use the C slot."""
     allocate = vars(base).get("__new__")
-    if not isinstance(allocate, BuiltinFunctionType):  # It inherits one, or is guarded already.
+    if not isinstance(allocate, BuiltinFunctionType):  # It is inherited, or guarded already.
         return
 
     def guard(type cls not None, /, *args, **kwargs):
-        if (<Slots*><void*>cls).tp_new == (<Slots*><void*>base).tp_new:
+        if (<TypeObject*><void*>cls).tp_new == (<TypeObject*><void*>base).tp_new:
             raise TypeError(f"{cls.__name__}.__new__ would give an object that is not initialised")
-        return allocate(cls, *args, **kwargs)  # A user's subclass is constructed by way of this.
+        return allocate(cls, *args, **kwargs)  # Python subclasses are constructed through here.
 
     set_member(base, "__new__", staticmethod(guard))
 

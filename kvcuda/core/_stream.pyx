@@ -4,9 +4,9 @@ Everything that kvcuda queues goes through `Stream.submit`, which records an eve
 event holds the operands until a later call finds it complete, so no thread has to watch. The same
 events say which queued work touches an array.
 
-Sets and dicts that threads share are walked by way of `list(them)`, which runs no Python code.
-Before Python 3.12, `tuple(them)`, `list(them.items())` and `dict.copy` may start a garbage
-collection midway, in which a destructor or another thread changes them.
+Sets and dicts that threads share are walked by way of `list(x)`, which runs no Python code. Before
+Python 3.12, `tuple(x)`, `list(x.items())` and `x.copy()` may start a garbage collection midway, in
+which a destructor or another thread changes `x`.
 """
 
 cimport cython
@@ -19,8 +19,8 @@ from ._integers cimport read_int
 from ._lock cimport acquire
 
 cdef enum:
-    # Asking after a finished event costs a third of a launch, so kvcuda asks once in this many
-    # calls. A call counts as more if what it holds is needed back sooner.
+    # Querying a finished event costs a third of a launch, so kvcuda sweeps once in this many
+    # submits. A call uses up more of `Timeline.credit` if its operands should be released sooner.
     SWEEP_CREDIT = 64
     MAX_BORROWED = 256
 
@@ -74,7 +74,7 @@ cdef class Event:
 
 
 def is_retired(Event event not None):
-    """Whether it is known to have finished, without asking the device."""
+    """Whether the event is known to be complete, without asking the device."""
     return event.retired
 
 
@@ -139,7 +139,7 @@ cdef class Stream:
         elif not event.stream.is_capturing() or event.capture is not event.stream.capture():
             raise RuntimeError("this event belongs to a CUDA graph whose capture has ended")
         elif event.capture is not None:
-            self.timeline.captures[self.handle] = event.capture  # The wait draws this stream in.
+            self.timeline.captures[self.handle] = event.capture  # This stream joins the capture.
         self.follow(event)
 
     def synchronize(self):
@@ -151,7 +151,7 @@ cdef class Stream:
         return self.timeline.backend.is_capturing(self.handle)
 
     cdef list capture(self):
-        """Where our own graph collects operands, if one is capturing this stream."""
+        """The list in which a kvcuda Graph collects operands, or None if none captures here."""
         return self.timeline.captures.get(self.handle)
 
     cdef int refuse_capture(self, str what) except -1:
@@ -162,13 +162,16 @@ cdef class Stream:
     cdef Event submit(self, const Command* command, tuple written, tuple read, bint timing=False):
         """Queue a command, and keep `written` and `read` alive until it has run.
 
-        Under capture nothing runs yet, so our own graph keeps them, and someone else's leaves that
-        to its user. The result is then None, unless the command was only to record it.
+        Returns the event recorded after the command. Under capture nothing runs yet: a kvcuda Graph
+        keeps the operands, and with another library's graph the user must. There is then no event,
+        and the result is None, unless the command is NOTHING.
         """
         cdef Timeline timeline = self.timeline
         cdef Backend backend = timeline.backend
-        if self.handle == PER_THREAD_STREAM and self.pending:  # Each thread means another by it.
-            return timeline.lend(self.handle, None).submit(command, written, read, timing)
+        # This handle is a different stream on each thread, so its events have no common order.
+        # Give each its own Stream, or retiring one would retire the earlier ones too.
+        if self.handle == PER_THREAD_STREAM and self.pending:
+            return timeline.wrap_handle(self.handle, None).submit(command, written, read, timing)
         cdef bint capturing = backend.is_capturing(self.handle)
         if timeline.num_imports:
             self.follow_imports(written)
@@ -204,20 +207,23 @@ cdef class Stream:
         finally:
             self.lock.unlock()
         if timeline.has_producers:
-            self.hold_producers(written, event)
-            self.hold_producers(read, event)
+            self.make_producers_wait(written, event)
+            self.make_producers_wait(read, event)
         timeline.credit -= 1
         if timeline.credit <= 0:
             timeline.sweep()
         return event
 
     cdef Event mark(self, tuple written, tuple read):
-        """Count what is queued already, by anyone, as using these operands."""
+        """Record an event that holds these operands, for work that anyone has queued already."""
         command = new_command(NOTHING)
         return self.submit(&command, written, read)
 
     cdef int mark_import(self, Region region, Region memory) except -1:
-        """Make work on `region`, on any stream, wait for what this one has queued."""
+        """Make work on `region`, on any stream, wait for what this stream has queued.
+
+        That work also counts as a write to `memory`, which is another view of the same bytes.
+        """
         region.ready = event = self.mark((memory,), ())
         if not event.retired:
             event.is_import = True
@@ -235,6 +241,7 @@ cdef class Stream:
         return self.timeline.backend.submit(self.handle, &command, 0)
 
     cdef int follow_imports(self, tuple operands) except -1:
+        """Make later work wait for the `ready` event of each operand that has one."""
         for operand in operands:
             if isinstance(operand, Region) and (<Region>operand).ready is not None:
                 event = (<Region>operand).ready
@@ -244,18 +251,18 @@ cdef class Stream:
                     self.follow(event)
         return 0
 
-    cdef int hold_producers(self, tuple operands, Event event) except -1:
+    cdef int make_producers_wait(self, tuple operands, Event event) except -1:
         """Keep the streams that lent these operands from touching them before `event`."""
-        cdef Stream held = None
+        cdef Stream last_producer = None
         for operand in operands:
             if isinstance(operand, Region) and (<Region>operand).producer is not None:
-                if (<Region>operand).producer is not held:  # Most often they all have the same.
-                    held = (<Region>operand).producer
-                    held.follow(event)
+                if (<Region>operand).producer is not last_producer:  # Most operands share one.
+                    last_producer = (<Region>operand).producer
+                    last_producer.follow(event)
         return 0
 
     cdef int sweep(self) except -1:
-        """Let go of finished work, found by looking back from the newest in growing steps."""
+        """Retire finished work. To save queries, search back from the newest in growing steps."""
         cdef Event event
         cdef Py_ssize_t back = 1, count = len(self.pending)
         while count:
@@ -317,11 +324,11 @@ cdef class Timeline:
         Py_INCREF(self)  # Never torn down: at exit, queued work still needs its operands.
         self.backend, self.device = backend, device
         self.busy, self.borrowed, self.captures = set(), {}, {}
-        self.default = self.lend(DEFAULT_STREAM, None)
+        self.default = self.wrap_handle(DEFAULT_STREAM, None)
         self.copier = self.create(backend.highest_priority)
 
     cpdef Stream create(self, int priority):
-        stream = self.lend(self.backend.create_stream(priority), None)
+        stream = self.wrap_handle(self.backend.create_stream(priority), None)
         stream.owned = True
         return stream
 
@@ -329,20 +336,21 @@ cdef class Timeline:
         """A Stream that keeps `theirs` alive."""
         if theirs is None or isinstance(theirs, Stream):
             return self.resolve(theirs)
-        return self.lend(handle_of(theirs), theirs)
+        return self.wrap_handle(handle_of(theirs), theirs)
 
-    cdef Stream lend(self, uintptr_t handle, lender):
+    cdef Stream wrap_handle(self, uintptr_t handle, foreign_owner):
+        """A new Stream that does not own `handle`."""
         priority = self.backend.stream_priority(handle)
         if priority is None:
             raise ValueError(f"stream {handle:#x} is not a stream of {self.device}")
         cdef Stream stream = Stream.__new__(Stream)
         stream.timeline, stream.handle, stream.priority = self, handle, priority
-        stream.lender = lender
+        stream.foreign_owner = foreign_owner
         stream.pending = []
         return stream
 
     cpdef Stream resolve(self, stream):
-        """The Stream for a call's `stream=`, good for as long as the argument is."""
+        """The Stream for a call's `stream=`. Unlike `borrow`, it does not keep that alive."""
         if type(stream) is Stream:
             if (<Stream>stream).timeline is not self:
                 raise ValueError(f"stream is on {stream.device}, but the work is on {self.device}")
@@ -356,7 +364,7 @@ cdef class Timeline:
         if known is None:
             if len(self.borrowed) >= MAX_BORROWED:
                 self.borrowed.clear()
-            known = self.borrowed[handle] = self.lend(handle, None)
+            known = self.borrowed[handle] = self.wrap_handle(handle, None)
         return known
 
     cpdef int sweep(self) except -1:

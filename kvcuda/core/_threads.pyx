@@ -25,9 +25,9 @@ from cpython.pythread cimport (
 )
 from libc.math cimport INFINITY
 
-# A signal that arrives just as a thread goes to sleep does not wake it, so it sleeps in spells.
-cdef double SPELL_SECONDS = 0.25
-cdef set worker_states = set()  # Those that have threads.
+# A signal that arrives just as a thread goes to sleep does not wake it, so each sleep is short.
+cdef double MAX_SLEEP_SECONDS = 0.25
+cdef set worker_states = set()  # Each WorkerState that has live threads.
 cdef object this_thread = threading.local()  # `is_worker` is set on the threads of `Workers`.
 cdef bint is_exiting = False
 
@@ -46,7 +46,7 @@ cdef class Waiters:
             self.sleepers.pop().release()
 
     cpdef bint wait_for(self, condition, double seconds=INFINITY) except -1:
-        """Block until `condition()` holds, or for at most so long. Returns whether it does."""
+        """Block until `condition()` holds, or for at most `seconds`. Returns whether it holds."""
         cdef double left, deadline = monotonic() + seconds
         while True:
             sleeper = allocate_lock()
@@ -57,15 +57,15 @@ cdef class Waiters:
                     return True
                 if (left := deadline - monotonic()) <= 0:
                     return False
-                PyErr_CheckSignals()  # One that came before the wait would not end it.
-                sleeper.acquire(True, min(left, SPELL_SECONDS))
+                PyErr_CheckSignals()  # A signal that is already pending would not end the sleep.
+                sleeper.acquire(True, min(left, MAX_SLEEP_SECONDS))
             finally:
                 if sleeper in self.sleepers:
                     self.sleepers.remove(sleeper)
 
 
 cdef class Promise:
-    """A result or an error that another thread provides. Only the first one counts."""
+    """A result or an error that another thread provides. Only the first to be set counts."""
 
     cdef Waiters waiters
     cdef bint is_done
@@ -125,7 +125,7 @@ cdef class Task(Promise):
                 self.settle(None, error)
 
     def cancel(self):
-        """It does nothing to a task that has started."""
+        """Fail the task with CancelledError, unless it has started."""
         function, self.function = self.function, None
         if function is not None:
             self.settle(None, CancelledError())
@@ -133,6 +133,8 @@ cdef class Task(Promise):
 
 @cython.final
 cdef class ThreadStarter:
+    """What the bare thread of `start_thread` runs. It releases `pending` when it is done."""
+
     cdef PyThread_type_lock pending
     cdef object thread, error
 
@@ -156,7 +158,10 @@ cdef class ThreadStarter:
 
 
 def start_thread(target, str name, bint daemon):
-    """Starting a Thread takes Python code, so a bare thread, which gets no signals, does it."""
+    """Start a `threading.Thread` in a way that an interrupt cannot leave half done.
+
+    `Thread.start` is Python code, so it runs on a bare `_thread` thread, which gets no signals.
+    """
     cdef ThreadStarter starter = ThreadStarter()
     start_new_thread(starter, (target, name, daemon))
     with nogil:
@@ -168,7 +173,7 @@ def start_thread(target, str name, bint daemon):
 
 @cython.final
 cdef class WorkerState:
-    """What the threads of `Workers` share. They must not keep the `Workers` themselves alive."""
+    """What the threads of a `Workers` share, kept apart so that the `Workers` can be dropped."""
 
     cdef object queue  # Tasks, and at the end None.
     cdef list threads
@@ -189,7 +194,7 @@ cdef class WorkerState:
 
     cdef int add_thread(self, str name) except -1:
         name = f"{name}_{self.num_alive}"
-        self.num_alive += 1  # First, since other threads run while this one starts.
+        self.num_alive += 1  # Count it first, since other threads run while it starts.
         worker_states.add(self)
         try:
             self.threads.append(start_thread(self.work, name, True))
@@ -236,13 +241,13 @@ cdef class Workers:
         return self.state.num_unfinished
 
     cpdef bint offer(self, Task task) except -1:
-        """Queue a task, unless it is closed, the process is exiting, or no thread will start."""
+        """Queue a task. Returns False after `close`, at exit, or if no thread will start."""
         state = self.state
         if not (state.is_closed or is_exiting):
             if state.num_alive < min(state.num_unfinished + 1, self.limit):
                 try:
                     state.add_thread(self.name)
-                except RuntimeError:  # The process has too many. Those that there are must do.
+                except RuntimeError:  # No more threads can start, so make do with those running.
                     pass
         if state.is_closed or is_exiting or not state.num_alive:
             return False
@@ -251,7 +256,7 @@ cdef class Workers:
         return True
 
     cpdef Task start(self, Task task):
-        """Queue a task, or if that is refused run it now."""
+        """Queue a task, or if `offer` refuses it, run it now on the calling thread."""
         if not self.offer(task):
             task()
         return task
@@ -261,13 +266,15 @@ cdef class Workers:
         return self.start(Task(partial(function, *args))).result()
 
     def close(self, *, bint wait=True):
-        """Take no more tasks. Those that it has still run."""
+        """Take no more tasks. Queued tasks still run."""
         self.state.close(wait)
 
 
 def run_whole(function, *args):
     """As `Workers.call`, on a thread of its own. For slow calls that must not stop half way."""
-    if hasattr(this_thread, "is_worker"):  # It needs no help, and `close` could not join it.
+    # A worker gets no signals. And if `function` closes that worker's pool, another thread would
+    # deadlock in joining it.
+    if hasattr(this_thread, "is_worker"):
         return function(*args)
     cdef Workers workers = Workers(1, "kvcuda-call")
     cdef Task task = Task(partial(function, *args))

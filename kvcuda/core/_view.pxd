@@ -21,7 +21,7 @@ cdef class View(Region):
     cdef int64_t extent[MAX_DIMS]
     cdef int64_t stride[MAX_DIMS]  # In bytes. They and `data` are multiples of the item size.
     cdef Memory place
-    cdef bint frozen
+    cdef bint frozen  # Read-only.
 
     cdef int allocate(
         self, MemoryPool pool, shape, DType element, Memory place, bint may_trim
@@ -45,6 +45,6 @@ cdef class View(Region):
 
     cdef int index(self, key) except -1
     cdef int permute(self, axes) except -1
-    cdef int regroup(self, shape) except -1
-    cdef int retype(self, DType element) except -1
+    cdef int change_shape(self, shape) except -1
+    cdef int change_dtype(self, DType element) except -1
     cdef int broadcast(self, View target, str name) except -1

@@ -25,7 +25,11 @@ cdef int check_num_dims(Py_ssize_t num_dims) except -1:
 
 @cython.no_gc
 cdef class View(Region):
-    """A view never changes once it is handed out, so `index` and the like act on a new copy."""
+    """A view must not change once it is handed out.
+
+    `index`, `permute`, `change_shape`, `change_dtype` and `broadcast` work in place, so call them
+    only on a new View that `share` has filled in.
+    """
 
     cdef int allocate(
         self, MemoryPool pool, shape, DType element, Memory place, bint may_trim
@@ -37,7 +41,7 @@ cdef class View(Region):
     cdef int allocate_flat(
         self, MemoryPool pool, int64_t count, DType element, Memory place
     ) except -1:
-        """For a step's own buffers."""
+        """A 1-D buffer for per-step calls. It waits for the device only if memory has run out."""
         self.element, self.num_dims, self.extent[0] = element, 1, count
         return self.take_memory(pool, place, False)
 
@@ -121,7 +125,7 @@ cdef class View(Region):
         if self.is_compact():
             return 0
         for axis in range(self.num_dims):
-            reach = self.element.itemsize  # Of all the axes inside this one.
+            reach = self.element.itemsize  # The bytes that the axes with smaller strides span.
             for other in range(self.num_dims):
                 if other != axis and abs(self.stride[other]) <= abs(self.stride[axis]):
                     reach += abs(self.stride[other]) * (self.extent[other] - 1)
@@ -159,18 +163,18 @@ cdef class View(Region):
         cdef int64_t extent[MAX_DIMS]
         cdef int64_t stride[MAX_DIMS]
         cdef Py_ssize_t start = 0, stop = 0, step = 0, length = 0
-        cdef int axis = 0, unnamed = self.num_dims, ellipses = 0
+        cdef int axis = 0, ellipsis_axes = self.num_dims, ellipses = 0
         for key in keys:
             ellipses += key is Ellipsis
-            unnamed -= key is not Ellipsis and key is not None
-        if unnamed < 0 or ellipses > 1:
+            ellipsis_axes -= key is not Ellipsis and key is not None
+        if ellipsis_axes < 0 or ellipses > 1:
             raise IndexError(f"too many indices for shape {self.get_shape()}: {keys}")
         memcpy(extent, self.extent, sizeof(extent))
         memcpy(stride, self.stride, sizeof(stride))
         self.num_dims = 0
         for key in keys if ellipses else keys + (Ellipsis,):
             if key is Ellipsis:
-                for _ in range(unnamed):
+                for _ in range(ellipsis_axes):
                     push_axis(self, extent[axis], stride[axis])
                     axis += 1
                 continue
@@ -203,7 +207,7 @@ cdef class View(Region):
             self.extent[axis], self.stride[axis] = shape[order[axis]], strides[order[axis]]
         return 0
 
-    cdef int regroup(self, shape) except -1:
+    cdef int change_shape(self, shape) except -1:
         cdef View old = View.__new__(View)
         old.share(self)
         sizes = [read_int(size, "a size in shape", -1, INT64_MAX) for size in shape]
@@ -215,7 +219,8 @@ cdef class View(Region):
         self.set_compact_strides()
         if old.is_compact():
             return 0
-        # From the inside out, each new axis takes its elements from a run of evenly spaced ones.
+        # From the last axis to the first, each new axis must fall within a run of old axes whose
+        # elements are evenly spaced. `left` is the part of that run's length not yet given out.
         cdef int64_t left = 1, stride = self.element.itemsize
         cdef int source = old.num_dims
         for axis in reversed(range(self.num_dims)):
@@ -234,7 +239,7 @@ cdef class View(Region):
             left //= self.extent[axis]
         return 0
 
-    cdef int retype(self, DType element) except -1:
+    cdef int change_dtype(self, DType element) except -1:
         cdef int last = self.num_dims - 1, before = self.element.itemsize, after = element.itemsize
         cdef int64_t bits = <int64_t>self.data
         if before != after:

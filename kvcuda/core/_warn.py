@@ -1,4 +1,4 @@
-"""Warnings about work that goes on regardless, and the logger above all of kvcuda's."""
+"""Warnings about trouble that does not stop the work, and the package's root logger."""
 
 import logging
 import warnings
@@ -8,9 +8,9 @@ _log.addHandler(logging.NullHandler())  # Or Python prints warnings when logging
 
 
 class WarnOnce:
-    """Gives its first warning and no more. Even under an "error" filter, it does not raise.
+    """Issues a RuntimeWarning on its first call only, and never raises, whatever the filters.
 
-    The log gets the 1st, the 10th, the 100th and so on, which show whether the trouble lasts.
+    It logs the 1st, 10th, 100th call and so on, which shows whether the trouble lasts.
     """
 
     def __init__(self) -> None:
