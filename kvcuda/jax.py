@@ -29,12 +29,13 @@ _DLPACK_CPU = 1
 _CONVERTED = "float32", "float16", "bfloat16"
 _MAX_WRAPPED = 1024
 
-# A PagedCache for each place where XLA has lately had a layer and its scales, since wrapping
-# allocates and waits. One does not own that memory, and is used only while XLA lends it again.
+# An LRU cache of wrappers, by the addresses and format of a layer and its scales, since wrapping
+# allocates and waits. A wrapper does not own the memory, so it may store only while XLA is passing
+# the same addresses to `_launch`.
 _wrapped: OrderedDict[tuple[Any, ...], PagedCache] = OrderedDict()
-# These are never dropped: a graph that XLA captured may still write to their fault flags.
+# Wrappers that were used under capture. XLA's graph may write their fault flags, so they stay.
 _captured: dict[tuple[Any, ...], PagedCache] = {}
-_faults: deque[Exception] = deque(maxlen=_MAX_WRAPPED)  # Of those dropped, until `check`.
+_faults: deque[Exception] = deque(maxlen=_MAX_WRAPPED)  # From dropped wrappers, for `check`.
 
 
 def store(
@@ -84,10 +85,10 @@ def store(
 
 
 def check(results: Any) -> None:
-    """Wait for `results`, any arrays that the stores lead to, and raise if one skipped bad input.
+    """Wait for `results`, arrays that depend on the stores, and raise if a store had bad input.
 
-    IndexError is for a slot, and ValueError for a traced scale. It covers every finished store of
-    the process, and raises one layer's fault a call.
+    A bad slot is an IndexError, and a bad traced scale a ValueError. This checks every finished
+    store of the process, and each call raises the fault of one layer.
     """
     jax.block_until_ready(results)  # type: ignore[no-untyped-call]
     for layer in [*_wrapped.values(), *_captured.values()]:
@@ -123,7 +124,7 @@ def _describe(keys: jax.Array, values: jax.Array, layout: str) -> tuple[CacheSpe
 
 def _read_slots(slots: Any) -> jax.Array:
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(slots)):
-        known = np.asarray(slots)  # JAX would cut them to 32 bits, which can leave a good slot.
+        known = np.asarray(slots)  # JAX would truncate to 32 bits, maybe to a valid slot.
         if (wide := known[(known > MAX_INDEX) | (known < -MAX_INDEX)]).size:
             raise ValueError(f"slots has {wide[0]}, but a slot is from -1 to {MAX_INDEX}")
     array = jnp.asarray(slots)
@@ -193,8 +194,8 @@ def _launch(
     stream = _host_stream() if on_host else context.stream
     held = [asarray(buffer.__dlpack__(), stream=stream) for buffer in (*layer, *scales)]
     keys, values, *scales = held
-    place = layout, null_block, keys.device, keys.dtype, *[(a.ptr, a.shape) for a in held]
-    if (wrapped := _captured.get(place, _wrapped.get(place))) is None:
+    key = layout, null_block, keys.device, keys.dtype, *[(a.ptr, a.shape) for a in held]
+    if (wrapped := _captured.get(key, _wrapped.get(key))) is None:
         k_scale, v_scale = scales or (1, 1)
         wrapped = PagedCache.wrap(
             [keys],
@@ -205,12 +206,12 @@ def _launch(
             v_scale=v_scale,
             stream=stream,
         )
-        wrapped = _wrapped.setdefault(place, wrapped)
+        wrapped = _wrapped.setdefault(key, wrapped)
     if _is_capturing(keys.device, stream):
-        wrapped = _captured.setdefault(place, wrapped)
-        _wrapped.pop(place, None)
+        wrapped = _captured.setdefault(key, wrapped)
+        _wrapped.pop(key, None)
     else:
-        _drop_oldest(keeping=place)
+        _drop_oldest(keeping=key)
     wrapped.store(0, k.__dlpack__(), v.__dlpack__(), slots.__dlpack__(), stream=stream)
     if on_host:
         stream.synchronize()  # XLA has no stream there, and takes its buffers back at once.
@@ -225,12 +226,12 @@ def _is_capturing(device: Device, stream: Any) -> bool:
 
 
 def _drop_oldest(keeping: tuple[Any, ...]) -> None:
-    """XLA may put a layer that is not donated, and any scale, somewhere new at every step."""
+    """Bound `_wrapped`: XLA may move any scale, and a layer that is not donated, at every step."""
     with suppress(KeyError):
         _wrapped.move_to_end(keeping)
     while len(_wrapped) > _MAX_WRAPPED:
         _, oldest = _wrapped.popitem(last=False)
-        for _kind in "slot", "scale":  # A check raises one kind of fault.
+        for _kind in "slot", "scale":  # Each check raises only one kind of fault.
             try:
                 oldest.check()
             except (IndexError, ValueError) as fault:

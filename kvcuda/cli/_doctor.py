@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def print_finding(device: int | str | None, finding: Finding) -> None:
-    """At once, so that the last line shows where a broken driver hangs."""
+    """Flushes each line, so that the last one shows where a broken driver hangs."""
     where = f"GPU {device}" if isinstance(device, int) else device or ""
     print(f"{finding.status:8} {where:6} {finding.check:17} {finding.detail}", flush=True)
     if finding.remedy:
@@ -71,7 +71,7 @@ def examine() -> Iterator[tuple[int | str | None, Finding]]:
 
 
 def check_driver() -> tuple[Finding, int]:
-    from ..core._describe import cuda_version  # Other commands have no use for cuda-python.
+    from ..core._describe import cuda_version  # Late, so that only `doctor` loads cuda-python.
     from ..core._driver import NoGpuError, count_gpus
 
     try:

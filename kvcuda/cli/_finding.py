@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """A warning is something missing or slow. Only a test that went wrong has failed."""
+    """One check's result: "warning" if something is missing or slow, "failed" if it is broken."""
 
     check: str
     status: Literal["ok", "warning", "failed"]
@@ -15,7 +15,7 @@ class Finding(NamedTuple):
 
 
 def observed(check: str, detail: str, remedy: str | None = None, **facts: object) -> Finding:
-    """A warning if there is something to remedy."""
+    """A finding that is "ok", or a "warning" if it has a remedy."""
     return Finding(check, "warning" if remedy else "ok", detail, remedy, facts)
 
 

@@ -8,12 +8,12 @@ _TEXT = ".csv", ".tsv", ".txt"
 _WORKBOOKS = ".xlsx", ".xls", ".ods", ".numbers"
 _NAMES = [
     re.compile(r"(?i)(?:(.*?)_?)rank_([0-9]+)(?:_(offload|retrieve|send|recv))?"),
-    re.compile(r"(?i)(.+)_([0-9]+)_(send|recv)"),  # TensorRT-LLM's newest, by instance.
+    re.compile(r"(?i)(.+)_([0-9]+)_(send|recv)"),  # Newer TensorRT-LLM's <instance>_<r>_send.
 ]
 
 
 class RecordSource(NamedTuple):
-    """Whose transfers a file has. What its name does not say is None."""
+    """Whose transfers a file has. A field is None if the file's name does not give it."""
 
     instance: str | None
     rank: int | None
@@ -28,7 +28,8 @@ def find_files(path: Path) -> tuple[dict[RecordSource, Path], list[str]]:
     notes = []
     for file in sorted(path.iterdir()):
         suffix = file.suffix.lower()
-        if file.name.startswith((".", "~$")) or not file.is_file():  # macOS's and Excel's own.
+        # macOS leaves "._" files beside the real ones, and Excel "~$" lock files.
+        if file.name.startswith((".", "~$")) or not file.is_file():
             continue
         if suffix in _WORKBOOKS:
             notes.append(f"skipped {file.name}: save it as CSV")

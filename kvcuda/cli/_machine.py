@@ -20,7 +20,7 @@ def driver_release() -> str | None:
 
 
 def check_pinning() -> Finding:
-    """CUDA pins memory whatever `ulimit -l` says, but an RDMA card cannot."""
+    """`ulimit -l` matters only with an RDMA card, since CUDA's own pinning ignores it."""
     available, limit = available_bytes(), resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     memlock = None if limit == resource.RLIM_INFINITY else limit
     chosen = re.search(r"\[(\w+)\]", _read("sys/kernel/mm/transparent_hugepage/enabled"))
@@ -65,12 +65,16 @@ def check_numa(dev: Device) -> Finding:
 
 
 def judge_link(dev: Device, gigabytes_a_second: float) -> tuple[str | None, str | None]:
-    """The PCIe link in words, and a remedy. Ask right after a transfer: an idle link slows down."""
+    """A description of the PCIe link, and a remedy if it is slow.
+
+    Call this right after a transfer, since an idle link drops to a lower speed.
+    """
     names = "current_link_speed", "current_link_width", "max_link_width"
     numbers = [re.match(r"\d+(\.\d+)?", _read_pci(dev, name)) for name in names]
     rate, width, full_width = (float(number[0]) if number else 0 for number in numbers)
     raw = rate * width / 8
-    if gigabytes_a_second > raw or full_width > 32:  # Hidden, made up, or not the path taken.
+    # The figures are hidden, or made up by a hypervisor, or the data took another path than PCIe.
+    if gigabytes_a_second > raw or full_width > 32:
         return None, None
     remedy = None
     if width < full_width:
@@ -85,7 +89,7 @@ def _read_pci(dev: Device, name: str) -> str:
 
 
 def _read(path: str) -> str:
-    """Nothing if it is hidden, as in many containers."""
+    """The file's text, or "" if it is hidden, as in many containers."""
     try:
         return (ROOT / path).read_text().strip()
     except OSError:

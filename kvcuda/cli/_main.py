@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         module.add_arguments(commands.add_parser(name, help=about, description=about))
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")  # For characters that the locale lacks.
     try:
         COMMANDS[args.command].run(args)
     except BrokenPipeError:  # As under `| head`. Python would flush stdout again at exit.

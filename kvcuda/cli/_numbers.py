@@ -4,16 +4,19 @@ import re
 import reprlib
 from collections.abc import Iterable
 
-_GROUPERS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
+# All three tables are by decimal mark.
+_THOUSANDS_SEPARATORS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}(?:[{groupers}]\d{{3}})+)"
+        rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}(?:[{separators}]\d{{3}})+)"
         rf"(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?",
         re.ASCII,
     )
-    for mark, groupers in _GROUPERS.items()
+    for mark, separators in _THOUSANDS_SEPARATORS.items()
 }
-_TO_PYTHON = {mark: str.maketrans(mark, ".", groupers) for mark, groupers in _GROUPERS.items()}
+_TO_PYTHON = {
+    mark: str.maketrans(mark, ".", separators) for mark, separators in _THOUSANDS_SEPARATORS.items()
+}
 LARGEST = 1e20
 
 
@@ -31,22 +34,26 @@ def read_number(text: str, name: str, mark: str) -> float:
 
 
 def find_decimal_mark(figures: Iterable[str], delimiter: str) -> str:
-    """The mark of the first figure that only one fits. Others, like 1,234, could be thousands."""
+    """A file's decimal mark, from its first figure that can be read with only one of the marks.
+
+    A figure like 1,234 can be read with either. If the file has no better one, guess from the
+    delimiter and the other figures, or raise.
+    """
     unclear: dict[str, str] = {}
-    has_whole = False
+    has_integer = False
     for text in figures:
         fitting = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
         if len(fitting) == 1:
             return fitting[0]
         marks = [mark for mark in fitting if mark in text]
         unclear.update(dict.fromkeys(marks, text))
-        has_whole |= bool(fitting) and not marks
+        has_integer |= bool(fitting) and not marks
     usual = "," if delimiter == ";" else "."
     if not unclear:
         return usual
     mark, example = unclear.popitem()
     # kvcuda writes three decimals, so a mark that every figure has is the decimal one.
-    if not unclear and (not has_whole or (mark == usual and delimiter in ",;")):
+    if not unclear and (not has_integer or (mark == usual and delimiter in ",;")):
         return mark
     raise ValueError(
         f"{example} could have a decimal mark or a thousands separator; "

@@ -6,7 +6,11 @@ from pathlib import Path
 
 
 class Plot:
-    """Making one shows that it can be saved, before a long run, and leaves `path` as it was."""
+    """A figure for `path`.
+
+    The constructor checks that the figure can be saved, so that a long run does not fail at its
+    end. The check leaves `path` as it was.
+    """
 
     def __init__(self, path: Path) -> None:
         try:
@@ -47,7 +51,7 @@ class Plot:
         panels: Mapping[str, Sequence[Mapping[str, float | None]]],
         title: str,
     ) -> None:
-        """A row for each label. A panel has the named percentiles of each row."""
+        """Draw a row for each label. `panels` maps a quantity to each row's named percentiles."""
         self.figure.set_size_inches(9 + max(map(len, labels)) / 12, 1.8 + 0.25 * len(labels))
         self.figure.suptitle(title)
         places = range(len(labels))

@@ -16,12 +16,12 @@ from ._numbers import find_decimal_mark, read_number
 MAX_BYTES = 2**28
 MAX_TITLE_LINES = 100
 MAX_LINE = 2**17
-LEAST_TELLING_BYTES = 1024  # Fewer could fit any small figures by chance.
+LEAST_CHECKED_BYTES = 1024  # A smaller transfer could match `lost_decimal_points` by chance.
 DELIMITERS = ",;\t|"
 STATUSES = "ok", "failed", "cancelled", "timed out", "pending"
 
 _SUMMARY = re.compile(r"(?i)(?:grand |sub)?(?:totals?|sum|average|mean|median|min|max):?")
-_NO_FIGURE = {
+_NO_FIGURE = {  # By column, the cells that stand for a missing value.
     "Bandwidth": re.compile(r"(?i)-?(?:inf|nan)"),  # TensorRT-LLM's, for a duration of 0.
     "LinkBytes": re.compile(""),
 }
@@ -59,7 +59,10 @@ def read_rows(path: Path, mark: str | None) -> Iterator[Row]:
 
 
 class RecordTable:
-    """The cells of each transfer, as often as it is iterated. `line` is where it is, or 0."""
+    """Yields each transfer's cells by name, and can be iterated more than once.
+
+    `line` is the number of the line being read, for error messages, or 0 if there is none.
+    """
 
     def __init__(self, file: TextIO) -> None:
         self._file, self.line = file, 0
@@ -88,7 +91,7 @@ class RecordTable:
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         self.line = self._header_line + 1
         for row in map(trim, reader):
-            if row and row != self._columns.header:  # Files that were joined repeat it.
+            if row and row != self._columns.header:  # Concatenated files repeat the header.
                 yield from filter(is_transfer, self._columns.split(row))
             self.line = self._header_line + reader.line_num + 1
         self.line = 0
@@ -102,7 +105,7 @@ class RecordTable:
 
 
 def is_transfer(cells: dict[str, str]) -> bool:
-    """As opposed to a row of totals that someone has added."""
+    """False for a row of totals that someone has added in a spreadsheet."""
     return bool(cells.get("Status")) or not _SUMMARY.fullmatch(cells["RequestID"])
 
 
@@ -123,7 +126,7 @@ def parse_row(cells: dict[str, str], mark: str) -> Row:
         return Row(request_id, peer, status)
     figures = (read_figure(cells, name, mark) for name in (*FIGURES, "Bytes", "LinkBytes"))
     row = Row(request_id, peer, status, *figures)
-    if has_lost_its_points(row):
+    if lost_decimal_points(row):
         raise ValueError(
             f"Duration is {cells['Duration']} and Bandwidth {cells['Bandwidth']}, but for "
             f"{row.nbytes:,.0f} bytes each is 1,000 times too large; a spreadsheet that expects "
@@ -132,11 +135,15 @@ def parse_row(cells: dict[str, str], mark: str) -> Row:
     return row
 
 
-def has_lost_its_points(row: Row) -> bool:
-    """Whether the figures fit the bytes as thousandths, which is what kvcuda rounds them to."""
+def lost_decimal_points(row: Row) -> bool:
+    """Whether a spreadsheet took the decimal points for thousands separators.
+
+    kvcuda writes three decimals, so duration and bandwidth are then each 1,000 times too large.
+    That shows if their product, divided by 10**6, gives the bytes to within their rounding.
+    """
     duration, bandwidth = row.duration_ms, row.bandwidth_gbps
     least, most = ((duration + error) * (bandwidth + error) / 8 for error in (-0.5, 0.5))
-    return min(duration, bandwidth) >= 1 and max(least, LEAST_TELLING_BYTES) <= row.nbytes <= most
+    return min(duration, bandwidth) >= 1 and max(least, LEAST_CHECKED_BYTES) <= row.nbytes <= most
 
 
 def read_figure(cells: dict[str, str], name: str, mark: str) -> float:
@@ -144,6 +151,6 @@ def read_figure(cells: dict[str, str], name: str, mark: str) -> float:
     if text is None or (name in _NO_FIGURE and _NO_FIGURE[name].fullmatch(text)):
         return math.nan
     figure = read_number(text, name, mark)
-    if figure < 0 and name != "Delay":  # Two machines' clocks can differ.
+    if figure < 0 and name != "Delay":  # A delay may span two machines' clocks.
         raise ValueError(f"{name} is {figure:g}, but cannot be negative")
     return figure

@@ -54,14 +54,14 @@ def check_range(flag: str, value: int, limit: int) -> None:
 def cached_tokens(
     requests: list[TraceRequest], num_blocks: int, policy: str, block_size: int
 ) -> int:
-    """A cache with room for every id evicts nothing, so a larger one would only take memory."""
+    # A cache with room for every id evicts nothing, so a larger one would only take memory.
     most = max(sum(len(request.ids) for request in requests), 1)
     replay = Replay(min(num_blocks, most), policy, block_size)
     return sum(replay.request(*request) for request in progress(requests, f"{num_blocks:,} blocks"))
 
 
 def progress(requests: list[TraceRequest], label: str) -> Iterable[TraceRequest]:
-    """With a bar, if tqdm is installed and stderr is a terminal."""
+    """The requests, with a progress bar if tqdm is installed and stderr is a terminal."""
     try:
         from tqdm import tqdm
     except ImportError:

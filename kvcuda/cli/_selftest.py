@@ -104,7 +104,7 @@ TESTS: dict[str, Callable[[Device], None]] = {
 
 
 def measure_link(dev: Device) -> LinkSpeed:
-    """The best of a few transfers each way, since the first one wakes the link up."""
+    """The best of a few transfers each way, since an idle link starts at a lower speed."""
     blocks = np.arange(LINK_BYTES // LINK_SPEC.block_bytes)
     s, cache = dev.stream(), PagedCache(LINK_SPEC, len(blocks), device=dev)
     start = time.perf_counter()
@@ -125,7 +125,8 @@ def _speed(transfer: Transfer) -> float:
 
 
 def _mover(cache: PagedCache, host: HostCache) -> Mover:
-    return Mover(cache, host, recorder=Recorder())  # Or it would add to KVCUDA_MEASURE_DIR's files.
+    # A recorder with no folder keeps the tests' transfers out of KVCUDA_MEASURE_DIR's files.
+    return Mover(cache, host, recorder=Recorder())
 
 
 def _rows() -> NDArray[Any]:

@@ -33,7 +33,7 @@ class PeerTotals:
         self.statuses[row.status] += 1
         if not math.isnan(row.delay_ms):
             self._delays.append(row.delay_ms)
-        if row.bandwidth_gbps > 0:  # Or it was empty, or too short to time.
+        if row.bandwidth_gbps > 0:  # It is 0 for a transfer that was empty or too short to time.
             self._bandwidths.append(row.bandwidth_gbps)
         if row.nbytes > 0 and row.link_bytes >= 0:
             self._bytes += row.nbytes
@@ -53,18 +53,20 @@ class PeerTotals:
         return self._link_bytes / self._bytes if self._bytes else None
 
 
-class Slow(NamedTuple):
+class SlowTransfer(NamedTuple):
     total_ms: float
     source: RecordSource
     row: Row
 
 
 class Summary:
+    """The totals of all files, with only as many single transfers as `slowest` needs."""
+
     def __init__(self, num_slowest: int) -> None:
         self.groups: list[PeerTotals] = []
         self.num_transfers = 0
         self._num_slowest = num_slowest
-        self._slowest: dict[object, Slow] = {}
+        self._slowest: dict[object, SlowTransfer] = {}
 
     def add(self, source: RecordSource, rows: Iterable[Row]) -> None:
         groups: dict[str, PeerTotals] = {}
@@ -78,25 +80,25 @@ class Summary:
                 groups[row.peer] = PeerTotals(source, row.peer)
             groups[row.peer].add(row)
             if not math.isnan(row.duration_ms):
-                self._rank(source, row)
+                self._track_slowest(source, row)
         self.groups += (groups[peer] for peer in sorted(groups, key=lambda p: (len(p), p)))
 
-    def slowest(self) -> list[Slow]:
-        """Each request once a direction, with its transfer of the longest delay and duration."""
+    def slowest(self) -> list[SlowTransfer]:
+        """The slowest requests first: for each request and direction, its slowest transfer."""
         return sorted(self._slowest.values(), key=_descending)[: self._num_slowest]
 
-    def _rank(self, source: RecordSource, row: Row) -> None:
+    def _track_slowest(self, source: RecordSource, row: Row) -> None:
         total_ms = row.duration_ms + (0 if math.isnan(row.delay_ms) else row.delay_ms)
         is_named = row.request_id and not _ROUNDED_ID.fullmatch(row.request_id)
         key = (source.direction, row.request_id) if is_named else self.num_transfers
         if key not in self._slowest or total_ms > self._slowest[key].total_ms:
-            self._slowest[key] = Slow(total_ms, source, row)
+            self._slowest[key] = SlowTransfer(total_ms, source, row)
         if len(self._slowest) > 2 * self._num_slowest:
             ranked = sorted(self._slowest.items(), key=lambda item: _descending(item[1]))
             self._slowest = dict(ranked[: self._num_slowest])
 
 
-def _descending(slow: Slow) -> float:
+def _descending(slow: SlowTransfer) -> float:
     return -slow.total_ms
 
 

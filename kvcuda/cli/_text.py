@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str, width: int | None = None) -> str:
-    """With escapes for whatever a terminal would obey or hide, and cut to `width`."""
+    """`text` with control and invisible characters escaped, and cut to `width`."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return shown if width is None or len(shown) <= width else f"{shown[: width - 3]}..."
 

@@ -32,7 +32,7 @@ class TraceSessions:
     """Tells whether the later turns of a session list their whole prompts, as replay needs.
 
     Some traces list only a turn's new tokens. A few restarts prove nothing, since a runtime may
-    summarise a long history, so it goes by the majority.
+    summarise a long history, so the majority of turns decides.
     """
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ def read_trace(
 
 @contextmanager
 def open_text(path: StrPath) -> Iterator[TextIO]:
-    """It goes by a file's first bytes, since a pipe has no suffix."""
+    """Open a plain or gzipped trace. Its first bytes say which, since a pipe has no suffix."""
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
             raise ValueError(f"{path} has {size:,} bytes, but the limit is {MAX_BYTES:,}")
@@ -122,7 +122,7 @@ def open_text(path: StrPath) -> Iterator[TextIO]:
 
 
 def parse_float(text: str) -> int | float:
-    """Data frames write 512 as 512.0. From 2**53 up, an id would have lost digits."""
+    """Read 512.0, as data frames write it, as 512. From 2**53 up, an id may have lost digits."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 

@@ -13,19 +13,19 @@ from ._record import TransferRecord
 
 HEADER = ["RequestID", "Delay(ms)", "Duration(ms)", "Bandwidth(Gbps)"]
 HEADER += ["Peer", "Bytes", "Status", "LinkBytes"]
-WIDTHS = (8, 7)  # Of each version of the format, newest first. A file keeps the one that it has.
+WIDTHS = (8, 7)  # Columns in each version of the format. An existing file keeps its version.
 
-_KEPT_AS_IT_IS = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer numbers are shown as 1.2E+11.
+_SHORT_INTEGER = re.compile(r"0|[1-9][0-9]{0,10}")  # Longer numbers are shown as 1.2E+11.
 _FORMULA = re.compile(r"[\s=+\-@#']")
 _WORDS = "(?:jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|[ap]m|e)"
 _NUMBER_OR_DATE = re.compile(rf"(?i)(?=.*\d)(?:[\d\s.,:/+%$()-]|{_WORDS})+|true|false")
 
 
 def as_text(value: object) -> str:
-    """A cell that a spreadsheet neither runs nor rewrites. Dropping one leading ' undoes it."""
+    """A CSV cell for `value`, with a leading ' if a spreadsheet would evaluate or reformat it."""
     text = "" if value is None else str(value)
     altered = _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text)
-    return f"'{text}" if altered and not _KEPT_AS_IT_IS.fullmatch(text) else text
+    return f"'{text}" if altered and not _SHORT_INTEGER.fullmatch(text) else text
 
 
 def append(path: Path, records: Iterable[TransferRecord]) -> None:
@@ -47,7 +47,7 @@ def append(path: Path, records: Iterable[TransferRecord]) -> None:
                 file.truncate(size)
                 raise
         finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would leave it held by any fork.
+            fcntl.flock(file, fcntl.LOCK_UN)  # A fork shares the lock, so closing may not free it.
 
 
 def _encode(rows: Iterable[list[str]]) -> bytes:

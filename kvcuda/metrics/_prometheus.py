@@ -27,11 +27,11 @@ class TransferCollector(Collector):
             )
 
         self._count = counter("transfers", "Transfers that have ended")
-        self._bytes = counter("transfer_bytes", "Their size")
+        self._bytes = counter("transfer_bytes", "Bytes of KV in transfers that have ended")
         self._link_bytes = counter("transfer_link_bytes", "What crossed the link, packed or not")
         self._delay = histogram("delay_seconds", "Time until a transfer started", _SECONDS)
-        self._duration = histogram("duration_seconds", "Time from its start to its end", _SECONDS)
-        self._bandwidth = histogram("bandwidth_gbps", "Its gigabits a second", _GIGABITS)
+        self._duration = histogram("duration_seconds", "Time that a transfer ran", _SECONDS)
+        self._bandwidth = histogram("bandwidth_gbps", "A transfer's gigabits a second", _GIGABITS)
         self._tokens = Counter(
             "kvcuda_prefix_tokens",
             "Prompt tokens, by the tier that had their KV",

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, Protocol
 
-EPOCH_SECONDS = 1e9  # No machine has been up this long, so a later time is time.time()'s.
+# No machine has been up this long, so a larger time is from time.time() and not time.monotonic().
+EPOCH_SECONDS = 1e9
 
 
 @dataclass(frozen=True)
 class TransferRecord:
-    """Times are None unless it is "ok". A Mover's are the GPU's, and a session's the host's.
+    """The measurements of one transfer.
+
+    Times are None unless `status` is "ok". The GPU times a Mover's transfers, and the host a
+    session's.
 
     `nbytes` is the size of the KV, and `link_bytes` what crossed the link: less if it was packed.
     """
@@ -35,15 +39,18 @@ class TransferRecord:
 
 
 class Measured(Protocol):
+    """A transfer in flight, which a Recorder polls until it has ended."""
+
     @property
     def record(self) -> TransferRecord:
-        """Never blocks."""
+        """The measurements so far. Never blocks."""
 
     def _seems_pending(self) -> bool:
-        """Unlike `record`, it leaves the host device's work for as late as it can be."""
+        """Unlike `record`, this runs no work on the host device, so it hides no missing wait."""
 
 
 def milliseconds_since(since: float | None) -> float:
+    """The time since a caller's `since=`, from either of time.monotonic() and time.time()."""
     if since is None:
         return 0.0
     if not isinstance(since, Real):

@@ -34,9 +34,9 @@ MAX_BACKLOG = 1 << 16  # Records that wait for a slow disk. Beyond it they are d
 
 
 class Recorder:
-    """Takes the records of one rank's transfers to CSV files in `folder`, and to Prometheus.
+    """Exports the records of one rank's transfers to CSV files in `folder`, and to Prometheus.
 
-    A thread does that, and lives only while there are transfers to wait for.
+    A background thread exports them, and lives only while there are transfers to wait for.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, rank: int = 0) -> None:
@@ -55,7 +55,7 @@ class Recorder:
         self._starting, self._flushing = Lock("Recorder"), Lock("Recorder")
 
     def collector(self) -> Collector:
-        """A collector to register with `prometheus_client`. It counts from its first request on."""
+        """A collector to register with `prometheus_client`. It counts from the first call on."""
         if self._collector is None:
             try:
                 from ._prometheus import TransferCollector
@@ -68,14 +68,15 @@ class Recorder:
 
     def flush(self) -> None:
         """Export, now, the record of every transfer that has ended."""
-        run_whole(partial(self._export, hurry=True))
+        run_whole(partial(self._export, make_progress=True))
 
-    def _leave_parents_work(self) -> None:
+    def _reset_if_forked(self) -> None:
+        """A fork has no recorder thread, and must not write its parent's records again."""
         if self._process != os.getpid():
             self._reset()
 
     def _watch(self, transfer: Measured | TransferRecord) -> None:
-        self._leave_parents_work()
+        self._reset_if_forked()
         if len(self._waiting) >= MAX_BACKLOG:
             self._warn(f"over {MAX_BACKLOG:,} are waiting")
             return
@@ -89,28 +90,28 @@ class Recorder:
                 in_one_step(start, partial(setattr, self, "_running", True))
                 return
             self._running = True
-        # The main thread has returned, and Python starts no more.
+        # No thread could start, as after the main thread has returned. Export here, or at exit.
         self._run() if _is_exiting() else atexit.register(self._run)
 
     def _run(self) -> None:
-        patience = EXIT_SECONDS
+        exit_seconds_left = EXIT_SECONDS
         while True:
             time.sleep(POLL_SECONDS)
             if exiting := _is_exiting():
-                patience -= POLL_SECONDS
-            self._export(hurry=exiting, pending_too=patience <= 0)
+                exit_seconds_left -= POLL_SECONDS
+            self._export(make_progress=exiting, pending_too=exit_seconds_left <= 0)
             with self._flushing, self._starting:
                 if not self._waiting:
                     self._running = False
                     return
 
-    def _export(self, hurry: bool, pending_too: bool = False) -> None:
-        self._leave_parents_work()
+    def _export(self, make_progress: bool, pending_too: bool = False) -> None:
+        self._reset_if_forked()
         with self._flushing:
             ended: dict[str, list[TransferRecord]] = {}
             for _ in range(len(self._waiting)):
                 entry = self._waiting.popleft()
-                record = _read(entry, hurry, pending_too)
+                record = _read(entry, make_progress, pending_too)
                 if record is None:
                     self._waiting.append(entry)
                     continue
@@ -143,11 +144,12 @@ def count_prompt_tokens(recorder: Recorder, by_tier: dict[str, int]) -> None:
 
 
 def _read(
-    entry: Measured | TransferRecord, hurry: bool, pending_too: bool
+    entry: Measured | TransferRecord, make_progress: bool, pending_too: bool
 ) -> TransferRecord | None:
+    """The entry's record, or None if the entry should wait for a later export."""
     if isinstance(entry, TransferRecord):
         return entry
-    if not hurry and entry._seems_pending():
+    if not make_progress and entry._seems_pending():
         return None
     record = entry.record
     return record if pending_too or record.status != "pending" else None
@@ -170,7 +172,7 @@ def _prepare(folder: Path) -> Path:
 
 
 def choose_recorder(recorder: Recorder | None, rank: int | None) -> Recorder | None:
-    """The one that was given, or else one for the folder that the environment names."""
+    """The given recorder, or else a new one for the folder that the environment names, if any."""
     if recorder is not None:
         if not isinstance(recorder, Recorder):
             raise TypeError(f"recorder must be a Recorder, not {type(recorder)}")

@@ -29,19 +29,19 @@ Values = Counter[tuple[Series, tuple[str, ...]]]
 
 
 class MetricSource:
-    """One cache's place among the `MetricSources`, which hold it weakly."""
+    """One cache's readings. `MetricSources` holds it weakly, so the cache must keep it."""
 
     def __init__(self, sources: MetricSources, read: Callable[[], Iterable[Reading]]) -> None:
         self._sources, self.read = sources, read
-        self.counted = Values()  # Its counters when they were last read.
+        self.counted = Values()  # The counters' values at the last reading.
 
     def retire(self) -> None:
-        """Its counters stay in the totals, and its gauges leave them."""
+        """Take a last reading. The cache's counters stay in the totals, but not its gauges."""
         self._sources.remove(self)
 
 
 class MetricSources:
-    """The sums over all the caches of a recorder. A counter never falls when a cache goes."""
+    """The sums over all the caches of a recorder. No counter falls when a cache closes."""
 
     def __init__(self) -> None:
         self._live: list[weakref.ref[MetricSource]] = []

@@ -1,4 +1,4 @@
-"""What the kernels compute of rows [tokens, heads, width], in NumPy and in float32."""
+"""The kernels' arithmetic in NumPy, in float32, on rows of shape [tokens, heads, width]."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def rotate(rows: Array, angles: Array, interleaved: bool) -> Array:
 
 @_quietly
 def encode(rows: Array, spec: CacheSpec, static_scales: Array) -> list[Array]:
-    """What the pages hold of `rows`: values, and then any scales. `static_scales` is by head."""
+    """`rows` as the pages store them: values, and then any scales. `static_scales` is by head."""
     if rows.dtype == spec.dtype:
         return [rows]
     x = rows.astype(np.float32)
@@ -56,9 +56,9 @@ def encode(rows: Array, spec: CacheSpec, static_scales: Array) -> list[Array]:
 
 
 @_quietly
-def decode(held: list[Array], dtype: np.dtype[Any], static_scales: Array) -> Array:
+def decode(stored: list[Array], dtype: np.dtype[Any], static_scales: Array) -> Array:
     """The inverse of `encode`."""
-    values, *scales = held
+    values, *scales = stored
     if not scales and values.dtype == dtype:
         return values
     x = values.astype(np.float32)
@@ -93,7 +93,7 @@ def _scale_by_group(x: Array, static_scales: Array) -> list[Array]:
     groups = x.reshape(*outer, width // NVFP4_GROUP, NVFP4_GROUP)
     largest = np.abs(groups).max(axis=-1, keepdims=True)
     scales = _saturate(largest / (6 * static_scales), "float8_e4m3fn")
-    whole = scales.astype(np.float32) * static_scales
-    codes = _saturate(np.where(whole > 0, groups * (1 / whole), 0), NVFP4_DTYPE)
+    combined = scales.astype(np.float32) * static_scales
+    codes = _saturate(np.where(combined > 0, groups * (1 / combined), 0), NVFP4_DTYPE)
     nibbles = codes.view(np.uint8).reshape(x.shape)
     return [nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales[..., 0]]

@@ -1,4 +1,4 @@
-"""The cache and the table in plain NumPy. These trust their input."""
+"""PagedCache and BlockTable in plain NumPy, to test against. They do not check their input."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..paged._layouts import axis_order
 from ..paged._spec import CacheSpec, format_of
-from ._arithmetic import decode, encode, normalise, rotate
-
-Array = NDArray[Any]
+from ._arithmetic import Array, decode, encode, normalise, rotate
 
 
 class ReferenceCache:
@@ -43,7 +41,7 @@ class ReferenceCache:
         self.values: list[Array] = laid_out.get("values", [])
         self.key_scales: list[Array] = laid_out.get("key_scales", [])
         self.value_scales: list[Array] = laid_out.get("value_scales", [])
-        # For K and for V: its values, and then any scales.
+        # The planes of K, and those of V: in each, the elements and then any scales.
         parts = [[a for role, a in self._planes.items() if role[0] == first] for first in "kv"]
         self._parts = [part for part in parts if part]
         if split := spec.latent_dim:
@@ -78,7 +76,7 @@ class ReferenceCache:
         eps: float = 1e-6,
         interleaved: bool = False,
     ) -> None:
-        """Rewrites `q`. The kernels round otherwise within a step, so last places may differ."""
+        """Rewrites `q`. The kernels round intermediates differently, so last bits may differ."""
         slots = np.asarray(slots, np.int64)
         rows = np.flatnonzero([self._is_written(slot) for slot in slots])
         angles = cos_sin[np.asarray(positions, np.int64)[rows]]
@@ -90,16 +88,16 @@ class ReferenceCache:
     def gather(
         self, layer: int, slots: ArrayLike, *, dtype: DTypeLike | None = None
     ) -> tuple[Array, Array | Any]:
-        """The second is None if the cache has no V."""
+        """K and V at `slots`. V is None if the cache has no V."""
         index = np.asarray(slots, np.int64)
         default = np.float32 if self.key_scales else self._spec.dtype
         wanted = np.dtype(default if dtype is None else dtype)
         found = []
         for part, scales in zip(self._parts, self._scales, strict=False):
-            held = [plane[layer][np.divmod(index, self._spec.block_size)] for plane in part]
-            for rows in held:
+            stored = [plane[layer][np.divmod(index, self._spec.block_size)] for plane in part]
+            for rows in stored:
                 rows[index == -1] = 0
-            found.append(decode(held, wanted, scales[layer]))
+            found.append(decode(stored, wanted, scales[layer]))
         return found[0], found[1] if self._spec.v_head_dim else None
 
     def copy_blocks(self, src: Iterable[int], dst: Iterable[int]) -> None:
