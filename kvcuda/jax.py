@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from .core._device import Device, timeline_of
 from .core._integers import read_int
 from .core._ndarray import asarray, ndarray
-from .core._stream import Stream, refuse_capture
+from .core._stream import Stream, is_capturing
 from .paged._cache import PagedCache
 from .paged._format import NVFP4_DTYPE
 from .paged._layouts import axes_of
@@ -218,11 +218,7 @@ def _launch(
 
 
 def _is_capturing(device: Device, stream: Any) -> bool:
-    try:
-        refuse_capture(timeline_of(device).resolve(stream), "dropping a wrapper")
-    except RuntimeError:
-        return True
-    return False
+    return is_capturing(timeline_of(device).resolve(stream))
 
 
 def _drop_oldest(keeping: tuple[Any, ...]) -> None:

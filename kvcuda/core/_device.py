@@ -130,18 +130,14 @@ def memory_pool_of(device: Device) -> MemoryPool:
 def read_priority(device: Device, priority: Priority) -> int:
     """The driver's number for a priority."""
     low, high = device._backend.lowest_priority, device._backend.highest_priority
-    if type(priority) is str and priority in ("low", "high"):  # As for nearly every transfer.
-        return low if priority == "low" else high
-    names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
-    if type(priority) is str and priority in names:  # Transfers come here at every step.
-        return names[priority]
+    if isinstance(priority, str) and priority in ("low", "high", "normal"):
+        return low if priority == "low" else high if priority == "high" else 0
     wanted = f'"low", "normal", "high" or a number from {high} to {low}'
     if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
         raise TypeError(f"priority must be {wanted}, not {priority!r}")
-    number = names.get(priority, priority)
-    if isinstance(number, str) or not high <= number <= low:
+    if isinstance(priority, str) or not high <= operator.index(priority) <= low:
         raise ValueError(f"priority must be {wanted}, not {priority!r}")
-    return number
+    return operator.index(priority)
 
 
 def _parse_ordinal(device: int | str) -> int:

@@ -291,6 +291,11 @@ cdef class Stream:
         return 0
 
 
+def is_capturing(Stream stream not None):
+    """Whether the stream is capturing a graph, kvcuda's or another library's."""
+    return stream.is_capturing()
+
+
 def refuse_capture(Stream stream not None, str what):
     """Raise if the stream is capturing a graph. `what` names the call in the message."""
     stream.refuse_capture(what)
