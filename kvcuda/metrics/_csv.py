@@ -39,7 +39,11 @@ def append(path: Path, records: Iterable[TransferRecord]) -> None:
             width = next((n for n in WIDTHS if names == _encode([HEADER[:n]]).splitlines()), None)
             if width is None:
                 raise OSError(f"{path.name} has other columns")
-            rest = (b"" if size else header) + _encode(_row(each)[:width] for each in records)
+            rest = _encode(_row(each)[:width] for each in records)
+            if not size:
+                rest = header + rest
+            elif os.pread(file.fileno(), 1, size - 1) not in b"\r\n":  # As some editors save it.
+                rest = b"\r\n" + rest
             try:
                 while rest:
                     rest = rest[file.write(rest) :]

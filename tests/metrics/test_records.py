@@ -47,6 +47,14 @@ def test_a_file_without_link_bytes_goes_on_without(tmp_path):
     assert path.read_text().splitlines()[1:] == ["7,1.000,1.000,0.000,host,8,ok"]
 
 
+@pytest.mark.parametrize("rows", [[], [["6", "", "", "", "host", "8", "failed", ""]]])
+def test_a_file_that_was_saved_without_a_last_newline_gets_one(tmp_path, rows):
+    path = tmp_path / "out.csv"
+    path.write_text("\n".join(",".join(row) for row in [HEADER, *rows]))
+    _csv.append(path, [kv.TransferRecord(7, "offload", "host", 8, "failed")])
+    assert read(path) == [*rows, ["7", "", "", "", "host", "8", "failed", ""]]
+
+
 @pytest.mark.parametrize("clock", [None, time.monotonic, time.time])
 def test_time_in_the_queue_is_delay_and_not_duration(cache, s, clock):
     mover = mover_for(cache)
