@@ -25,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For characters that the locale lacks.
     try:
-        COMMANDS[args.command].run(args)
+        try:
+            COMMANDS[args.command].run(args)
+        finally:
+            print(end="", flush=True)  # Short output meets a closed pipe only when it is flushed.
     except BrokenPipeError:  # As under `| head`. Python would flush stdout again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

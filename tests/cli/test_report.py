@@ -284,6 +284,21 @@ def test_one_file_of_any_name_in_an_ascii_locale(tmp_path):
     assert (result.returncode, result.stdout.split()[-1]) == (0, "caf\\xe9")
 
 
+def test_a_reader_that_has_gone_ends_the_command_quietly(tmp_path):
+    """The output is short, so it stays in Python's buffer until that is flushed."""
+    (tmp_path / "mine.csv").write_bytes(OURS.encode())
+    script = f"""if 1:
+        import os
+        from kvcuda.cli._main import main
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        main(["report", {str(tmp_path / "mine.csv")!r}])
+    """
+    result = run_python("-c", script, env={"PYTHONUNBUFFERED": ""})
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_the_slowest_are_those_of_a_full_sort(report):
     rng = np.random.default_rng(0)
     pairs = list(zip(rng.integers(300, size=2000), rng.permutation(2000), strict=True))
