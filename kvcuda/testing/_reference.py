@@ -54,6 +54,7 @@ class ReferenceCache:
 
     def store(self, layer: int, k: Array, v: Array | None, slots: Iterable[int]) -> None:
         given = (k,) if v is None else (k, v)
+        slots = list(slots)  # They are read once for each plane.
         for part, scales, rows in zip(self._parts, self._scales[: len(given)], given, strict=True):
             rows = rows.reshape(len(rows), self._spec.num_kv_heads, rows.shape[-1])
             for plane, encoded in zip(part, encode(rows, self._spec, scales[layer]), strict=True):
