@@ -48,6 +48,7 @@ class Device:
 
     @classmethod
     def _over(cls, backend: Backend) -> Device:
+        """A new Device on `backend`, which is not registered as the one for its ordinal."""
         self = object.__new__(cls)
         self._backend = backend
         self._timeline = Timeline(backend, self)
@@ -72,12 +73,12 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """The memory that no process holds now. That of dropped arrays counts after `trim()`."""
+        """The memory that no process holds. Dropped arrays count as free only after `trim()`."""
         return self._backend.measure_memory()[0]
 
     @property
     def total_bytes(self) -> int:
-        """All its memory. For the host device, that is the machine's or its container's."""
+        """The device's memory. For the host device, it is the machine's or the container's."""
         return self._backend.measure_memory()[1]
 
     def stream(self, priority: Priority = "normal") -> Stream:
@@ -129,18 +130,14 @@ def memory_pool_of(device: Device) -> MemoryPool:
 def read_priority(device: Device, priority: Priority) -> int:
     """The driver's number for a priority."""
     low, high = device._backend.lowest_priority, device._backend.highest_priority
-    if type(priority) is str and priority in ("low", "high"):  # As for nearly every transfer.
-        return low if priority == "low" else high
-    names: dict[str | int, int] = {"low": low, "normal": 0, "high": high}
-    if type(priority) is str and priority in names:  # Transfers come here at every step.
-        return names[priority]
+    if isinstance(priority, str) and priority in ("low", "high", "normal"):
+        return low if priority == "low" else high if priority == "high" else 0
     wanted = f'"low", "normal", "high" or a number from {high} to {low}'
     if isinstance(priority, bool) or not isinstance(priority, str | SupportsIndex):
         raise TypeError(f"priority must be {wanted}, not {priority!r}")
-    number = names.get(priority, priority)
-    if isinstance(number, str) or not high <= number <= low:
+    if isinstance(priority, str) or not high <= operator.index(priority) <= low:
         raise ValueError(f"priority must be {wanted}, not {priority!r}")
-    return number
+    return operator.index(priority)
 
 
 def _parse_ordinal(device: int | str) -> int:
@@ -171,6 +168,6 @@ def _has_gpu() -> bool:
 def _open_backend(ordinal: int) -> Backend:
     if ordinal == _HOST:
         return HostBackend()
-    from ._cuda import CudaBackend  # The host device has no use for cuda-python's import time.
+    from ._cuda import CudaBackend  # Late, so that the host device never imports cuda-python.
 
     return CudaBackend(ordinal)
