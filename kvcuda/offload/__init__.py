@@ -1,4 +1,7 @@
-"""Moving blocks between a paged cache and host memory."""
+"""Copying blocks out of a cache and back: to host memory, or to a flat buffer for a peer.
+
+Start at `_mover.pyx`. docs/internals/offload.md follows one transfer through the modules.
+"""
 
 from ._host_cache import least_host_bytes, shared_host_caches
 from ._mover import queue_transfer

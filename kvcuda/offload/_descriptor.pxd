@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 
 from ..paged._planes cimport Planes
 from ._checksum cimport Checksum
-from ._packing cimport SpillTable
+from ._spill_table cimport SpillTable
 
 
 @cython.final
@@ -18,11 +18,13 @@ cdef class CopyDescriptor:
     cdef uintptr_t kernel
     cdef vector[int32_t] blocks, host_blocks
     cdef tuple chunks
-    cdef int64_t chunk_blocks, run_blocks, run_stride_bytes
-    cdef int64_t first_layer, num_layers, layer_bytes, block_bytes, slice_bytes
-    cdef bint is_staged
+    cdef int64_t chunk_blocks, run_blocks, run_stride_bytes  # As in `Spacing`.
+    cdef int64_t first_layer, num_layers
+    cdef int64_t layer_bytes, block_bytes  # Of a block in `chunks`, which for packed is its body.
+    cdef int64_t slice_bytes
+    cdef bint is_staged  # False if `chunks` is device memory, which the kernel reaches directly.
     cdef public SpillTable spill_table  # None unless the blocks are packed.
-    cdef Checksum checksum  # None unless the other end is a parcel.
-    cdef list owners  # Of its spills.
+    cdef Checksum checksum  # None unless `chunks` is a parcel.
+    cdef list spill_owners  # Keeps the spills' memory alive while the transfer is queued.
 
     cdef char* address(self, int64_t host_block) noexcept

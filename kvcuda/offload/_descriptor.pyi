@@ -7,7 +7,7 @@ from ..core._integers import Integers
 from ..core._memory import Pinning
 from ..core._ndarray import ndarray
 from ..paged._planes import Planes
-from ._packing import SpillTable
+from ._spill_table import SpillTable
 
 class Spacing(NamedTuple):
     chunk_blocks: int

@@ -1,4 +1,4 @@
-"""What one transfer moves: blocks of a cache, and their places at the other end."""
+"""What one transfer moves: blocks of a cache, and their places in a host cache or a parcel."""
 
 from collections import namedtuple
 
@@ -13,14 +13,15 @@ from ..core._view cimport DEVICE, View
 from ..paged._ids cimport refuse_repeats
 from ..paged._planes cimport Planes
 
-# Where blocks lie at the other end. A chunk has `chunk_blocks` of them, in runs of `run_blocks`
-# that are back to back. Its runs start `run_stride_bytes` apart.
+# Where blocks lie in a host cache, whose memory is a list of separately pinned *chunks*. A chunk
+# has `chunk_blocks` blocks, in *runs* of `run_blocks` with no gaps. Runs start `run_stride_bytes`
+# apart, so there may be padding between them.
 Spacing = namedtuple("Spacing", "chunk_blocks run_blocks run_stride_bytes")
 
 
 @cython.final
 cdef class BlockIds:
-    """The checked ids at one end of a transfer. Those that are `written` must differ."""
+    """The checked ids at one end of a transfer. The `written` end may not repeat an id."""
 
     def __init__(self, ids, str name, int64_t num_blocks, bint written, null_block=None):
         read_ints(ids, name, 0, num_blocks - 1, self.ids)
@@ -34,10 +35,12 @@ cdef class BlockIds:
         return self.ids.size()
 
     def stamp(self, int64_t[::1] by_block, int64_t number):
+        """Set `by_block[ids] = number`."""
         for block in self.ids:
             by_block[block] = number
 
     def latest(self, const int64_t[::1] by_block):
+        """The largest of `by_block[ids]`, or 0 if there are no ids."""
         cdef int64_t largest = 0
         for block in self.ids:
             largest = max(largest, by_block[block])
@@ -46,10 +49,11 @@ cdef class BlockIds:
 
 @cython.final
 cdef class CopyDescriptor:
-    """The pairs are in order of host block, so that neighbours share a copy.
+    """A copy between `blocks[i]` of a cache and `host_blocks[i]` of `chunks`, for a Pipeline.
 
-    The other end is `chunks`: a host cache's Pinnings, or one array. A block there has
-    `layer_bytes` for each of `layers`. A packed descriptor needs a `spill_table` too.
+    `chunks` is a host cache's Pinnings, or a parcel's one array, which may be on the device. A
+    block there has `layer_bytes` for each of `layers`. The pairs are sorted by host block, so that
+    neighbours share a copy. If `packed`, the caller must set `spill_table` before queueing.
     """
 
     def __init__(
@@ -57,13 +61,13 @@ cdef class CopyDescriptor:
         spacing, layers, int64_t layer_bytes, int64_t slice_bytes, bint to_cache,
         bint packed, Checksum checksum=None,
     ):
-        cdef vector[int32_t]* parked = &host_blocks.ids
+        cdef vector[int32_t]* host_ids = &host_blocks.ids
         cdef vector[uint64_t] pairs  # The host's id above the cache's, so that they sort as one.
         self.blocks, self.host_blocks = blocks.ids, host_blocks.ids
-        if not is_sorted(parked.begin(), parked.end()):
-            pairs.resize(parked.size())
+        if not is_sorted(host_ids.begin(), host_ids.end()):
+            pairs.resize(host_ids.size())
             for i in range(pairs.size()):
-                pairs[i] = <uint64_t>parked[0][i] << 32 | blocks.ids[i]
+                pairs[i] = <uint64_t>host_ids[0][i] << 32 | blocks.ids[i]
             sort(pairs.begin(), pairs.end())
             for i in range(pairs.size()):
                 self.blocks[i], self.host_blocks[i] = <int32_t>pairs[i], pairs[i] >> 32
@@ -72,7 +76,7 @@ cdef class CopyDescriptor:
         if packed:
             kernels = planes.table.pool.timeline.backend.kernels
             self.kernel = kernels["unpack_blocks" if to_cache else "pack_blocks"]
-        self.chunks, self.owners = chunks, []
+        self.chunks, self.spill_owners = chunks, []
         self.chunk_blocks, self.run_blocks, self.run_stride_bytes = spacing
         self.first_layer, self.num_layers = layers.start, len(layers)
         self.layer_bytes, self.block_bytes = layer_bytes, layer_bytes * self.num_layers

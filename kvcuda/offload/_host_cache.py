@@ -1,4 +1,4 @@
-"""A pool of blocks in pinned host memory."""
+"""Numbered blocks in pinned host memory, and what the other folders need to reach their bytes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ._link import link_of
 from ._packing import max_spill_bytes, require_mapping, require_packable, stored_layer_bytes
 from ._spills import Spills
 
-CHUNK_BYTES = 128 << 20  # Pinned one by one, so that pinning overlaps the faulting in of others.
+# Memory is pinned in chunks of this size, so that pinning one overlaps faulting in the next.
+CHUNK_BYTES = 128 << 20
 
 
 class HostCache:
@@ -49,7 +50,7 @@ class HostCache:
         units: Units,
         group: int,
     ) -> None:
-        """Take that group's blocks in each of the units that `chunks` hold."""
+        """Become the view of `group`'s blocks in `chunks`, a memory that is cut into `units`."""
         self._spec, self._device, self._chunks = spec, device, chunks
         self._num_blocks, self._pinned_bytes = units.num_blocks(group), units.nbytes
         self._layer_bytes, _ = stored_layer_bytes(format_of(spec), packed)
@@ -64,14 +65,14 @@ class HostCache:
             self._spills = Spills(memory_pool_of(device), self._num_blocks, max_spill_bytes(spec))
 
     def _settle(self) -> None:
-        """Give back what the offloads that have ended had reserved, and did not use."""
+        """Release the spill memory that finished offloads reserved and did not use."""
         if self._spills:
             self._spills.settle()
 
     def close(self) -> None:
-        """Wait for this pool's transfers, and give back its memory, which waits for the GPU."""
+        """Wait for this host cache's transfers, and unpin its memory, which waits for the GPU."""
         link = link_of(self._device)
-        with link.lock:
+        with link.lock:  # A Mover checks `_chunks` under this lock, so `drain` misses no transfer.
             self._chunks = ()
         link.drain(self)
         if self._spills:
@@ -107,9 +108,9 @@ class HostCache:
 
     @property
     def nbytes(self) -> int:
-        """The pinned memory that it holds, reservations included: none once it is closed.
+        """The pinned bytes held, with those reserved for spills, or 0 once closed.
 
-        What a packed pool has given back is the device's spare memory, and is not counted.
+        Spill memory that was released is the device's spare memory, and is not counted.
         Host caches that share their memory each count all of it.
         """
         bodies = self._pinned_bytes if self._chunks else 0
@@ -117,7 +118,7 @@ class HostCache:
 
 
 def body_of(host: HostCache, block: int) -> NDArray[np.uint8]:
-    """A view of a block's bytes, or of its body. It waits for nothing."""
+    """A view of a block's bytes, or if it is packed of its body. Waits for no transfer."""
     chunk, index = divmod(block, host._spacing.chunk_blocks)
     run, index = divmod(index, host._spacing.run_blocks)
     start = run * host._spacing.run_stride_bytes + index * host._block_bytes
@@ -125,15 +126,15 @@ def body_of(host: HostCache, block: int) -> NDArray[np.uint8]:
 
 
 def stored_segments(host: HostCache, block: int) -> list[NDArray[np.uint8]]:
-    """Views of a block whose offload has ended. End to end, they are its stored form."""
+    """Views of a block's body and any spill: its *stored form*. Its offload must have ended."""
     spill = host._spills.array(block) if host._spills else None
     return [body_of(host, block)] if spill is None else [body_of(host, block), spill]
 
 
 def segments_to_fill(host: HostCache, block: int, nbytes: int) -> list[NDArray[np.uint8]]:
-    """Views that take a stored form of `nbytes`, once no transfer is using the body.
+    """Views into which to write a stored form of `nbytes`. No transfer may be using the body.
 
-    The spill is new, so queued work keeps the one that it was given.
+    The block gets a new spill, so a queued retrieve keeps the old one.
     """
     least = host._block_bytes
     most = least + (max_spill_bytes(host._spec) if host._spills else 0)
@@ -144,7 +145,7 @@ def segments_to_fill(host: HostCache, block: int, nbytes: int) -> list[NDArray[n
 
 
 def spills_of(host: HostCache) -> Spills:
-    """Only a packed host cache has them."""
+    """The spills of a host cache, which must be packed."""
     assert host._spills is not None
     return host._spills
 
@@ -155,7 +156,7 @@ def shared_host_caches(
     """A host cache for each group, all over the same memory of at most `nbytes`.
 
     The caller lends that memory to the groups in units, and orders the transfers of two groups
-    that use one unit. Packed blocks' spills lie outside it. Closing every cache gives it back.
+    that use one unit. Spills lie outside the memory, which is unpinned once all are closed.
     """
     specs, device = read_specs(specs), Device(device)
     sizes = [_stored_bytes(*pair) for pair in zip(specs, packed, strict=True)]
@@ -174,13 +175,13 @@ def shared_host_caches(
 
 
 def least_host_bytes(specs: Sequence[Spec], packed: Sequence[bool]) -> int:
-    """The least that `shared_host_caches` takes: a unit of the largest block for each group."""
+    """The least `nbytes` for `shared_host_caches`: a unit of the largest block for each group."""
     pairs = zip(read_specs(specs), packed, strict=True)
     return len(specs) * max(_stored_bytes(*pair) for pair in pairs)
 
 
 def _stored_bytes(spec: Spec, packed: bool) -> int:
-    """What a block takes in a host cache, without its spill."""
+    """The size of a block in a host cache, without its spill."""
     if packed:
         require_packable(spec)
     return spec.num_layers * stored_layer_bytes(format_of(spec), packed)[0]
@@ -191,6 +192,7 @@ def _units_per_chunk(units: Units) -> int:
 
 
 def _pin(device: Device, units: Units, what: str) -> tuple[Pinning, ...]:
+    """Pin zeroed chunks of whole units. `what` names the memory in a MemoryError."""
     memory_pool_of(device).unpin_dropped()
     require_host_room(units.nbytes, what)
     step = _units_per_chunk(units)

@@ -1,9 +1,16 @@
 # cython: annotation_typing=False, binding=True
 """A device's four transfer queues, and the order between transfers that share a block.
 
-All Movers of a device share them: streams are few, since the GPU has few hardware queues.
-No interrupt may damage what the whole process shares, so this module is compiled, and calls no
-Python code from a transfer's booking until it has been queued.
+There is a queue for each direction, urgent and bulk. All Movers of a device share the four, since
+the GPU has few hardware queues. A queue runs its own transfers in order. Across queues, a transfer
+waits only for those that write what it touches, or read what it writes.
+
+A transfer is first *booked*, under the link's lock: it gets a number in its queue, and learns which
+transfers it must wait for. It is then *queued* on the GPU under only its queue's lock, since that
+may block. The queue's lock is taken first.
+
+The whole process shares this state, so a KeyboardInterrupt must not leave it half changed. That is
+why the module is compiled, and calls no Python code from a booking until the transfer is queued.
 """
 
 from __future__ import annotations
@@ -18,23 +25,24 @@ import numpy as np
 from ..core._device import Device, read_priority
 from ..core._lock import Lock
 from ..core._stream import Event, is_retired
-from ._pipeline import Pipeline
 from ._descriptor import BlockIds, CopyDescriptor
+from ._pipeline import Pipeline
 
 # Larger slices come nearer to the link's speed, and are quicker to queue. But an urgent retrieve
 # waits for two slices of a bulk one.
 SLICE_BYTES = 32 << 20
 BULK_RETRIEVE_SLICE_BYTES = 3 << 20
 
-Band = tuple[range, int]  # Layers that get an event of their own, and the most bytes in a slice.
+# Consecutive layers that arrive together, with one event, and the most bytes in a slice of them.
+Band = tuple[range, int]
 
 
 class QueueEntry:
-    """A transfer's place in the order. It has that before it has been queued."""
+    """What later transfers wait for. It stands for a transfer before that has an end event."""
 
     def __init__(self) -> None:
         self.end: Event | None = None  # Stays None if nothing could be queued.
-        self.queueing = Lock("transfer")  # Held from its booking until it has been queued.
+        self.queueing = Lock("transfer")  # Held from the booking until the transfer is queued.
 
     def wait_until_queued(self) -> Event | None:
         with self.queueing:
@@ -42,21 +50,20 @@ class QueueEntry:
 
 
 class TransferQueue:
-    """A pipeline and its transfers, which end in the order of their numbers."""
+    """A pipeline and its transfers, which are numbered from 1 and end in that order."""
 
-    def __init__(self, device: Device, index: int) -> None:
-        self._device = device
-        self.to_cache, self._urgent = bool(index & 2), bool(index & 1)
-        is_bulk_retrieve = self.to_cache and not self._urgent
+    def __init__(self, device: Device, to_cache: bool, urgent: bool) -> None:
+        self._device, self.to_cache, self._urgent = device, to_cache, urgent
+        is_bulk_retrieve = to_cache and not urgent
         self.slice_bytes = BULK_RETRIEVE_SLICE_BYTES if is_bulk_retrieve else SLICE_BYTES
         self.lock = Lock("Mover")  # Held while a transfer is queued.
-        self.entries: deque[QueueEntry] = deque()  # From number `num_ended + 1` on.
+        self.entries: deque[QueueEntry] = deque()  # The transfers from number `num_ended + 1` on.
         self.num_ended = 0  # As far as is known without asking the device.
         self._pipeline: Pipeline | None = None
 
     @property
     def pipeline(self) -> Pipeline:
-        """Made at its first use. Needs the lock."""
+        """The pipeline, which is made at its first use. The caller holds `lock`."""
         if self._pipeline is None:
             priority = read_priority(self._device, "high" if self._urgent else "low")
             self._pipeline = Pipeline(self._device, self.to_cache, priority)
@@ -71,10 +78,11 @@ class TransferQueue:
         bands: list[Band],
         timing: bool,
     ) -> tuple[Event | None, list[Event]]:
-        """Queue a copy behind those events and transfers. Needs the lock, and reserved staging.
+        """Queue a copy behind the events in `after` and the transfers in `earlier`.
 
-        Returns its start, if it is timed, and each layer's end. If it raises, part of the copy may
-        be queued, and the entry's `end` still follows all of that.
+        The caller holds `lock`, and has reserved staging. Returns the start event, or None without
+        `timing`, and an end event for each layer. If this raises, part of the copy may be queued,
+        and `entry.end` still completes after that part.
         """
         pipeline = self.pipeline
         try:
@@ -83,19 +91,22 @@ class TransferQueue:
             ends = self._move(desc, bands, timing)
             entry.end = ends[-1]
         except BaseException:
+            # Later transfers will wait for this entry in place of what it was to wait for.
             pipeline.begin(desc, after, timing=False)
-            entry.end = pipeline.reach(desc, timing=False)
+            entry.end = pipeline.record_end(desc, timing=False)
             raise
         return start, ends
 
     def _move(self, desc: CopyDescriptor, bands: list[Band], timing: bool) -> list[Event]:
         ends: list[Event] = []
         for layers, most_bytes in bands:
-            self.pipeline.move(desc, layers.start, layers.stop, most_bytes)
-            ends += [self.pipeline.reach(desc, timing and layers == bands[-1][0])] * len(layers)
+            self.pipeline.queue_layers(desc, layers.start, layers.stop, most_bytes)
+            is_last = layers == bands[-1][0]
+            ends += [self.pipeline.record_end(desc, timing and is_last)] * len(layers)
         return ends
 
-    def issue(self, entry: QueueEntry) -> int:
+    def add(self, entry: QueueEntry) -> int:
+        """Append a transfer, and return its number."""
         self.entries.append(entry)
         return self.num_ended + len(self.entries)
 
@@ -108,17 +119,20 @@ class TransferQueue:
             self.num_ended += 1
 
     def unfinished(self, number: int) -> list[QueueEntry]:
+        """A list of that transfer's entry, or an empty list if it is known to have ended."""
         return [self.entries[number - self.num_ended - 1]] if number > self.num_ended else []
 
 
 class BlockAccesses:
-    """The last of one queue's transfers to touch each block of a cache or a host cache.
+    """For each block of a cache or a host cache, the number of one queue's last transfer on it.
 
-    Blocks are stamped only once another queue asks, so a transfer on an idle link starts sooner.
+    The numbers are written only once another queue asks, so a transfer on an idle link starts
+    sooner. Until then a transfer and its blocks wait in `_unstamped`.
     """
 
     def __init__(self, queue: TransferQueue, num_blocks: int) -> None:
-        self.queue, self.last = queue, 0  # An empty transfer counts there, as it holds the memory.
+        self.queue = queue
+        self.last = 0  # The last transfer of all. Even one of no blocks holds the memory.
         self._by_block = np.zeros(num_blocks, np.int64)
         self._unstamped: deque[tuple[int, BlockIds]] = deque()
 
@@ -129,6 +143,7 @@ class BlockAccesses:
         self.last = number
 
     def unfinished(self, blocks: BlockIds) -> list[QueueEntry]:
+        """The last transfer on any of `blocks`, unless it has ended. The others end before it."""
         while self._unstamped:
             number, touched = self._unstamped.popleft()
             touched.stamp(self._by_block, number)
@@ -136,10 +151,10 @@ class BlockAccesses:
 
 
 class HazardTracker:
-    """Every queue's transfers on the memory of one cache or host cache.
+    """Every queue's accesses to one cache or host cache.
 
-    `spans` are the ranges of addresses that hold it, as (low, high). Its `aliases` are the other
-    caches that have some of those addresses: a pool's other views, or another wrap of its arrays.
+    `spans` are the cache's ranges of addresses, as (low, high). `aliases` are the trackers of other
+    caches that share some of those addresses: a pool's other views, or another wrap of its arrays.
     """
 
     def __init__(
@@ -150,14 +165,15 @@ class HazardTracker:
         self._spans: list[tuple[int, int]] = []  # In order, and merged so that none overlap.
         for low, high in sorted(spans):
             if self._spans and low <= self._spans[-1][1]:
-                low, reach = self._spans.pop()
-                high = max(high, reach)
+                low, last_high = self._spans.pop()
+                high = max(high, last_high)
             self._spans.append((low, high))
 
     def overlaps(self, other: HazardTracker) -> bool:
         ours, theirs = self._spans, other._spans
         if not (ours and theirs and ours[0][0] < theirs[-1][1] and theirs[0][0] < ours[-1][1]):
             return False
+        # Neither list overlaps itself, so an overlap between neighbours is one between the lists.
         return any(low < high for (_, high), (low, _) in pairwise(sorted(ours + theirs)))
 
     def add_alias(self, other: HazardTracker) -> None:
@@ -165,10 +181,16 @@ class HazardTracker:
 
 
 class Link:
+    """One device's queues, and the hazard trackers of the memory that they copy."""
+
     def __init__(self, device: Device) -> None:
         self.lock = Lock("Mover", reentrant=True)  # Never held across a call that may block.
         self.clock = device.stream("high")  # Always idle, so an event on it tells the GPU's time.
-        self._queues = [TransferQueue(device, index) for index in range(4)]
+        self._queues = [
+            TransferQueue(device, to_cache, urgent)
+            for to_cache in (False, True)
+            for urgent in (False, True)
+        ]
         self._trackers: WeakKeyDictionary[object, HazardTracker] = WeakKeyDictionary()
 
     def queue(self, to_cache: bool, urgent: bool) -> TransferQueue:
@@ -177,7 +199,7 @@ class Link:
     def tracker(
         self, owner: object, num_blocks: int, spans: Iterable[tuple[int, int]] = ()
     ) -> HazardTracker:
-        """The one tracker of some memory, which lasts as long as its `owner`."""
+        """The tracker of `owner`, a cache's Planes or a HostCache. All its Movers share it."""
         with self.lock:
             if owner not in self._trackers:
                 tracker = HazardTracker(self._queues, num_blocks, spans)
@@ -195,17 +217,18 @@ class Link:
         target: tuple[HazardTracker, BlockIds],
         follow_aliases: bool,
     ) -> list[QueueEntry]:
-        """Give a transfer its place, and return those that must end first. Needs both locks.
+        """Number a transfer, note its blocks, and return the transfers that must end before it.
 
-        The caller releases the entry's `queueing`.
-        An alias numbers its blocks in its own way, so all of them count as shared.
+        The caller holds the queue's lock and the link's, and must release `entry.queueing` later.
+        An alias numbers its blocks in its own way, so with `follow_aliases` every block of an alias
+        counts as shared.
         """
         earlier = []
         for each in self._queues:
             if each.entries:
                 each.forget_ended()
         entry.queueing.acquire()
-        number = queue.issue(entry)
+        number = queue.add(entry)
         for (tracker, blocks), written in (source, False), (target, True):
             for accesses in tracker.by_queue:
                 if accesses.queue is queue:  # A queue keeps its own order.
@@ -231,7 +254,10 @@ class Link:
 
 
 def _conflict(queue: TransferQueue, written: bool, accesses: BlockAccesses) -> bool:
-    """Two reads need no order. Transfers in the other direction write what this one reads."""
+    """Whether a transfer in `queue` conflicts with another queue's `accesses` to the same memory.
+
+    It does if either writes. Memory that one direction reads is written by the other direction.
+    """
     return written or accesses.queue.to_cache != queue.to_cache
 
 

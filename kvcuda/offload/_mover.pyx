@@ -1,7 +1,7 @@
 # cython: annotation_typing=False, binding=True
-"""Offload and retrieve: checking a call, giving it its place in the order, and queueing it.
+"""Offload and retrieve: checking a call, booking it on the device's link, and queueing it.
 
-It is compiled, so that an interrupt finds a transfer either queued whole or not at all.
+The module is compiled, so that an interrupt finds a transfer either queued whole or not at all.
 """
 
 from __future__ import annotations
@@ -13,22 +13,21 @@ from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
 
-from ..core._device import Priority, timeline_of, memory_pool_of, read_priority
+from ..core._device import Priority, memory_pool_of, read_priority, timeline_of
 from ..core._integers import read_int
 from ..core._stream import Event, Stream, refuse_capture
 from ..metrics._record import TransferRecord, milliseconds_since
 from ..metrics._recorder import Recorder, choose_recorder, watch_transfer
 from ..metrics._trace import span
 from ..paged._base import BlockCache, planes_of
+from ._descriptor import BlockIds, CopyDescriptor
 from ._host_cache import HostCache
 from ._link import SLICE_BYTES, Band, QueueEntry, link_of
-from ._packing import SpillTable
-from ._descriptor import BlockIds, CopyDescriptor
+from ._spill_table import SpillTable
 from ._transfer import Transfer
 
-# Layers arrive in groups: a small one first, then sixteenths, or more where the link needs larger
-# pieces. Slices start small too, since a group is held up by the slices that follow it.
-LEAST_GROUP_BYTES = 64 << 10  # Of one block.
+# For layerwise retrieves: see `Mover._bands`.
+LEAST_BAND_BYTES = 64 << 10  # Of one block. The link is slower on shorter rows of a copy.
 FIRST_SLICE_BYTES = 8 << 20
 
 log = logging.getLogger("kvcuda.offload")
@@ -64,14 +63,15 @@ class Mover:
         self._cache, self._host, self._recorder = cache, host, choose_recorder(recorder, rank)
         self._timeline = timeline_of(cache.device)
         self._link = link = link_of(cache.device)
-        # A queued transfer holds the planes, so it keeps its order even if its cache is dropped.
+        # The tracker belongs to the planes, which a queued transfer keeps alive. So that transfer
+        # is still ordered against aliases after its cache has been dropped.
         self._planes = planes = planes_of(cache)
         self._cache_tracker = link.tracker(planes, cache.num_blocks, planes.spans())
         self._host_tracker = link.tracker(host, host.num_blocks)
 
     @property
     def recorder(self) -> Recorder | None:
-        """The one that was given, or that the environment asked for."""
+        """The recorder that was given, or else the one that KVCUDA_MEASURE_DIR asks for."""
         return self._recorder
 
     def offload(
@@ -86,7 +86,7 @@ class Mover:
     ) -> Transfer:
         """Queue a copy of `blocks[i]` to `host_blocks[i]`, to start after what `stream` has queued.
 
-        The stream does not wait for it. Make it wait before it writes to those blocks again.
+        `stream` does not wait for the copy. Make it wait before it writes to `blocks` again.
         """
         return self._move(False, blocks, host_blocks, stream, priority, False, request_id, since)
 
@@ -103,7 +103,7 @@ class Mover:
     ) -> Transfer:
         """Queue a copy of `host_blocks[i]` to `blocks[i]`, to start after what `stream` has queued.
 
-        Make a stream wait for it before it reads those blocks, or with `layerwise` for each layer.
+        Before a stream reads `blocks`, make it wait for the copy, or with `layerwise` for a layer.
         """
         return self._move(True, blocks, host_blocks, stream, priority, layerwise, request_id, since)
 
@@ -119,7 +119,7 @@ class Mover:
         since: float | None,
         after: Sequence[Event] | None = None,
     ) -> Transfer:
-        """Queue a transfer, and measure it. `after` is as for `_submit`."""
+        """Queue a timed transfer, and return its handle. `after` is as for `_submit`."""
         waited_ms = milliseconds_since(since)
         if not (request_id is None or isinstance(request_id, str | Integral)):
             raise TypeError(f"request_id must be a string or an integer, not {type(request_id)}")
@@ -129,21 +129,21 @@ class Mover:
         try:
             with span(direction):
                 called = self._link.clock.record(timing=True)
-                called.done()  # The host device would otherwise leave it for later.
+                called.done()  # The host device runs a stream, and so reads its clock, on demand.
                 checked = self._check(to_cache, blocks, host_blocks, priority)
                 count = len(checked.desc)
                 nbytes = count * self._cache.spec.block_bytes
                 record = TransferRecord(request_id, direction, "host", nbytes)
                 start, layers = self._submit(checked, entry, caller, after, layerwise, record)
                 log.debug("queued %s of %d blocks for request %r", direction, count, request_id)
-                link_bytes, spill_table = count * host._block_bytes, checked.desc.spill_table
+                body_bytes, spill_table = count * host._block_bytes, checked.desc.spill_table
                 transfer = Transfer(
-                    record, waited_ms, called, start, layers, link_bytes, spill_table, host
+                    record, waited_ms, called, start, layers, body_bytes, spill_table, host
                 )
                 if self._recorder:
                     watch_transfer(self._recorder, transfer)
         except BaseException:
-            _wait_for_orphan(caller, entry)
+            _wait_for_failed(caller, entry)
             raise
         return transfer
 
@@ -168,29 +168,31 @@ class Mover:
         layerwise: bool,
         record: TransferRecord | None,
     ) -> tuple[Event | None, list[Event]]:
-        """Queue a transfer to start after `after`, and leave the order of aliases to the caller.
+        """Book a transfer and queue it. Returns its start event, and each layer's end event.
 
-        With None, it follows what `caller` has queued, and transfers on caches that share memory.
-        Returns its start and each layer's end. Without a `record` it is not timed: it has no start.
+        If `after` is None, the transfer follows what `caller` has queued, and any transfer on a
+        cache that shares this one's memory. Otherwise it follows the events in `after` instead.
+        Without a `record` it is not timed, and its start is None.
         """
         queue, on_gpu, on_host, desc = checked
         host, link, spills, timing = self._host, self._link, self._host._spills, record is not None
         ends = (self._host_tracker, on_host), (self._cache_tracker, on_gpu)
         source, target = ends if queue.to_cache else ends[::-1]
+        # Spills and staging are allocated before the booking, so a MemoryError changes nothing.
         reserved = spills.reserve(desc) if spills and not queue.to_cache else None
         awaited = [caller.record()] if after is None else [*after]
         bands = self._bands(len(desc), layerwise)
 
         with queue.lock:
-            queue.pipeline.reserve(desc)
+            queue.pipeline.reserve_staging(desc)
             with link.lock:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
                 earlier = link.book(queue, entry, source, target, follow_aliases=after is None)
                 if spills and reserved:
-                    spills.book(reserved)
+                    spills.book_offload(reserved)
                 elif spills:
-                    spills.lend(desc)
+                    spills.book_retrieve(desc)
             ended = None
             try:
                 start, layers = queue.submit(desc, entry, awaited, earlier, bands, timing)
@@ -201,7 +203,7 @@ class Mover:
                 raise
             finally:
                 if spills and reserved:
-                    spills.watch(reserved, ended)
+                    spills.set_end(reserved, ended)
                 entry.queueing.release()
         return start, layers
 
@@ -227,10 +229,16 @@ class Mover:
         return desc
 
     def _bands(self, num_blocks: int, layerwise: bool) -> list[Band]:
+        """Cut the layers into bands, each of which gets its own event.
+
+        A layerwise retrieve starts with a small band, so that the model can start early. The others
+        are about a sixteenth of the layers, or more if layers are small. Slices start small too,
+        and grow with the bytes already sent, since the slices right behind a band delay its event.
+        """
         total, layer_bytes = self._cache.spec.num_layers, self._host._layer_bytes
         if not layerwise:
             return [(range(total), self._staging_bytes)]
-        size = max(total // 16, -(-LEAST_GROUP_BYTES // layer_bytes))
+        size = max(total // 16, -(-LEAST_BAND_BYTES // layer_bytes))
         edges = 0, *range(max(1, total // 32), total, size), total
         return [
             (range(first, end), max(FIRST_SLICE_BYTES, first * layer_bytes * num_blocks // 2))
@@ -249,9 +257,9 @@ def queue_transfer(
 ) -> Event:
     """A retrieve or an offload for the prefix cache's tiers. Returns the event of its end.
 
-    It starts after `after`, and not after what `stream` has queued: `stream` is only made to wait
-    if queueing fails half way. It also follows earlier transfers on the same blocks of the mover's
-    own two caches. The caller orders it against other caches that share their memory.
+    The transfer starts after `after`, and not after what `stream` has queued: `stream` is only made
+    to wait if queueing fails half way. It also follows earlier transfers on the same blocks of the
+    mover's own two caches. The caller orders it against other caches that share their memory.
     """
     if mover._recorder:
         given = to_cache, blocks, host_blocks, stream, priority
@@ -263,12 +271,12 @@ def queue_transfer(
             checked = mover._check(to_cache, blocks, host_blocks, priority)
             mover._submit(checked, entry, stream, after, False, None)
     except BaseException:
-        _wait_for_orphan(stream, entry)
+        _wait_for_failed(stream, entry)
         raise
     return entry.end
 
 
-def _wait_for_orphan(caller: Stream, entry: QueueEntry) -> None:
+def _wait_for_failed(caller: Stream, entry: QueueEntry) -> None:
     """A call that raises gives no handle to wait for, so its stream waits for what was queued."""
     if entry.end:
         caller.wait(entry.end)

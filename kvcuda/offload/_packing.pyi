@@ -1,8 +1,4 @@
-from typing import final
-
 from ..core._device import Device
-from ..core._memory import MemoryPool
-from ..core._ndarray import ndarray
 from ..paged._format import BlockFormat
 from ..paged._spec import Spec
 
@@ -15,11 +11,3 @@ def stored_layer_bytes(block_format: BlockFormat, packed: bool) -> tuple[int, in
 def require_mapping(device: Device) -> None: ...
 def body_bytes(spec: Spec) -> int: ...
 def max_spill_bytes(spec: Spec) -> int: ...
-
-@final
-class SpillTable:
-    def __init__(
-        self, pool: MemoryPool, count: int, written: bool, shared: ndarray | None = None
-    ) -> None: ...
-    @property
-    def nbytes(self) -> int: ...

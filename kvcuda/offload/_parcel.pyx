@@ -1,7 +1,10 @@
-"""Part of a cache in one flat buffer, for a peer, by way of the Mover's queues.
+"""Copying between a cache and a *parcel*: the flat buffer that a transfer session ships.
 
-A parcel is laid out as a host cache of its pieces would be. If it is packed, the one spill that
-they share follows their bodies, so that what was used of a buffer is always its beginning.
+Two peers may have different block sizes and hold different heads. So a parcel is made of *pieces*:
+the heads that both peers hold, for a number of tokens that divides both block sizes.
+
+A parcel is laid out like a host cache whose blocks are its pieces. If it is packed, the pieces
+share one spill, which follows their bodies. So the bytes to send are always the buffer's first.
 """
 
 cimport cython
@@ -13,8 +16,8 @@ from ..core._stream cimport Event
 from ..core._view cimport View
 from ..paged._planes cimport Planes
 from ._checksum cimport Checksum
-from ._packing cimport SpillTable
 from ._descriptor cimport BlockIds, CopyDescriptor
+from ._spill_table cimport SpillTable
 
 from ._link import QueueEntry, link_of
 from ._packing import MAX_PACKED_BYTES, require_mapping, stored_layer_bytes
@@ -29,8 +32,8 @@ cdef class CacheSection:
 
     cdef Planes planes
     cdef int64_t piece_tokens, block_pieces
-    cdef readonly int64_t layer_bytes  # Of a piece,
-    cdef int64_t body_bytes, spill_bytes  # and of a packed one.
+    cdef readonly int64_t layer_bytes  # Of one layer of a piece.
+    cdef int64_t body_bytes, spill_bytes  # The same when packed: the body, and the largest spill.
 
     def __cinit__(self, Planes whole not None, heads, int64_t piece_tokens):
         cdef int64_t block_tokens = whole.piece_tokens
@@ -61,7 +64,7 @@ cdef class PieceList:
 
     cdef readonly CacheSection section
     cdef vector[int32_t] ids  # Piece j of a block has the id `block * block_pieces + j`.
-    cdef uint32_t short_tokens  # Of the last one, unless it is whole.
+    cdef uint32_t short_tokens  # The tokens in the last piece, or 0 if that piece is full.
 
     def __cinit__(self, CacheSection section not None, blocks, int64_t start, int64_t stop):
         cdef vector[int32_t] listed
@@ -79,7 +82,10 @@ cdef class PieceList:
 
 @cython.final
 cdef class ParcelBuffer:
-    """Flat bytes that hold one parcel at a time. Its work waits for no stream of the user's.
+    """Flat bytes, on the host or the device, that hold one parcel at a time.
+
+    Its copies use the link's urgent queues, but are not booked there and follow no stream. So the
+    caller must know that the blocks are ready, and that no transfer of a Mover conflicts with them.
 
     `nbytes` and `checksum` are those of the last parcel, once its `event` has completed. Both ends
     get the same checksum if they give the same `seed` and the same KV arrives.
@@ -87,7 +93,7 @@ cdef class ParcelBuffer:
 
     cdef readonly View memory
     cdef readonly Event event
-    cdef Checksum summed
+    cdef Checksum running_sum
     cdef SpillTable spill_table
     cdef int64_t known_bytes
     cdef tuple queues
@@ -96,7 +102,7 @@ cdef class ParcelBuffer:
         if memory.strides != (1,) or memory.ptr % 16:
             raise ValueError("memory must be flat bytes, aligned to 16")
         link = link_of(memory.device)
-        self.memory, self.summed = memory, Checksum(memory.pool)
+        self.memory, self.running_sum = memory, Checksum(memory.pool)
         self.queues = link.queue(False, urgent=True), link.queue(True, urgent=True)
 
     @property
@@ -105,14 +111,17 @@ cdef class ParcelBuffer:
 
     @property
     def checksum(self):
-        return self.summed.result()
+        return self.running_sum.result()
 
     def gather(self, PieceList pieces not None, span, layers, uint32_t seed, bint packed):
         """Queue a copy of `layers` of the pieces in `span`, with zeros past the last token."""
         self.move(False, pieces, span, layers, seed, packed, -1)
 
     def scatter(self, PieceList pieces not None, span, layers, uint32_t seed, bint packed, nbytes):
-        """Queue the reverse, from the first `nbytes`. No content can make it stray."""
+        """Queue a copy of the parcel in the buffer's first `nbytes` into the cache.
+
+        Whatever those bytes hold, only the given pieces are written.
+        """
         self.move(True, pieces, span, layers, seed, packed, nbytes)
 
     cdef int move(
@@ -136,19 +145,21 @@ cdef class ParcelBuffer:
             if most > MAX_PACKED_BYTES:
                 raise ValueError(f"a packed parcel has at most {MAX_PACKED_BYTES:,} bytes")
 
+        # To the pipeline, the buffer is a host cache of one chunk, and piece i goes to its block i.
         cdef BlockIds ids = BlockIds.__new__(BlockIds), places = BlockIds.__new__(BlockIds)
         cdef int32_t i, first = span.start, count = len(span)
         for i in range(count):
             ids.ids.push_back(pieces.ids[first + i])
             places.ids.push_back(i)
         cdef bint is_short = pieces.short_tokens and span.stop == pieces.ids.size()
-        self.summed.parcel.seed, self.summed.parcel.short_tokens = seed, pieces.short_tokens
-        self.summed.parcel.short_piece = count - 1 if is_short else UINT32_MAX
+        self.running_sum.parcel.seed = seed
+        self.running_sum.parcel.short_tokens = pieces.short_tokens
+        self.running_sum.parcel.short_piece = count - 1 if is_short else UINT32_MAX
         queue = self.queues[to_cache]
         cdef CopyDescriptor desc = CopyDescriptor(
             section.planes, ids, places, (self.memory,), (INT32_MAX, INT32_MAX, 0), layers,
             section.body_bytes if packed else section.layer_bytes, queue.slice_bytes, to_cache,
-            packed, self.summed,
+            packed, self.running_sum,
         )
         if packed:
             desc.spill_table = SpillTable(pool, 1, not to_cache, self.memory[least:nbytes])
@@ -157,7 +168,7 @@ cdef class ParcelBuffer:
         entry, bands = QueueEntry(), [(layers, queue.slice_bytes)]
         try:
             with queue.lock, queue.pipeline.keep_gil():
-                queue.pipeline.reserve(desc)
+                queue.pipeline.reserve_staging(desc)
                 queue.submit(desc, entry, [], [], bands, False)
         except BaseException:
             if entry.end is not None:  # The caller gets no event to wait for.

@@ -15,7 +15,7 @@ from ..core._ndarray import empty
 
 @cython.final
 cdef class Snapshot:
-    """Device memory for one block of `source`. Its own `planes` have that as block 0."""
+    """Device memory for one block of `source`. `planes` shows it as a cache of that one block."""
 
     cdef Planes source
     cdef View memory
@@ -31,7 +31,7 @@ cdef class Snapshot:
         self.planes = Planes(source.format, views)
 
     def take(self, int32_t block, Stream stream not None):
-        """Queue the copy, in one launch, and return its event."""
+        """Queue a copy of `block` of the source, in one launch, and return its event."""
         cdef StageBlocksArgs args
         if not 0 <= block < self.source.num_blocks:
             raise IndexError(f"block is {block}, but there are {self.source.num_blocks}")

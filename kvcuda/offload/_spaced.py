@@ -1,4 +1,4 @@
-"""Host caches with room after each block, for a caller that keeps bytes of its own there."""
+"""Host caches with room after each block, so that a whole value of a shared store fits in place."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ._packing import max_spill_bytes
 def spaced_host_caches(
     spec: Spec, num_blocks: int, spare_bytes: int, device: Device, packed: Sequence[bool]
 ) -> tuple[list[HostCache], list[NDArray[np.uint8]]]:
-    """A host cache for each entry of `packed`, all over the same memory, and a buffer a block.
+    """A host cache for each entry of `packed`, all over the same memory, and each block's buffer.
 
     Block i of every cache starts where buffer i does. A buffer holds the largest stored form of a
     block, and `spare_bytes` more. The caller orders the transfers of two caches that use one block.

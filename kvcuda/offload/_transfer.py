@@ -11,7 +11,7 @@ from ..core._integers import read_int
 from ..core._stream import Event, peek_done
 from ..metrics._record import TransferRecord
 from ._host_cache import HostCache
-from ._packing import SpillTable
+from ._spill_table import SpillTable
 
 POLL_SECONDS = 0.0002
 
@@ -30,7 +30,10 @@ class Transfer:
         spill_table: SpillTable | None,
         host: HostCache,
     ) -> None:
-        self._crossed, self._host = (body_bytes, spill_table), weakref.ref(host)
+        # The bytes known to cross the link, and the table that will tell the rest. One attribute
+        # holds both, so that two threads cannot each add the spills.
+        self._link_tally = body_bytes, spill_table
+        self._host = weakref.ref(host)  # A kept handle must not keep the host cache pinned.
         self._record, self._waited_ms = record, waited_ms
         self._called, self._start, self._layers = called, start, layers
 
@@ -44,11 +47,14 @@ class Transfer:
         return self._layers[read_int(layer, "layer", 0, len(self._layers) - 1)]
 
     def done(self) -> bool:
-        """Whether it has ended. Never blocks."""
+        """Whether the transfer has ended. Never blocks."""
         return self.event.done()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Block until it has ended. After `timeout` seconds, raise TimeoutError; it goes on."""
+        """Block until the transfer has ended.
+
+        After `timeout` seconds, raise TimeoutError. That does not cancel the transfer.
+        """
         if not (timeout is None or isinstance(timeout, Real)):
             raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -64,7 +70,7 @@ class Transfer:
 
     @property
     def record(self) -> TransferRecord:
-        """Its measurements, which are "pending" until it has ended. Never blocks."""
+        """The transfer's measurements, which are "pending" until it has ended. Never blocks."""
         try:
             if self._record.status == "pending" and self.done() and self._called.done():
                 self._record = replace(
@@ -79,14 +85,18 @@ class Transfer:
         return self._record
 
     def _count_link_bytes(self) -> int:
-        """Once it has ended. It lets go of the spill table, whose tables are pinned."""
-        nbytes, spill_table = self._crossed
+        """The bodies' and spills' bytes, once the transfer has ended.
+
+        This drops the spill table, so that a kept handle holds no pinned memory.
+        """
+        nbytes, spill_table = self._link_tally
         if spill_table:
             nbytes += spill_table.nbytes
-            self._crossed = nbytes, None
+            self._link_tally = nbytes, None
         return nbytes
 
     def _seems_pending(self) -> bool:
+        """For the recorder's thread. Unlike `done`, this never makes the host device run work."""
         try:
             return not peek_done(self.event)
         except RuntimeError:

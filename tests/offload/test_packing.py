@@ -1,3 +1,5 @@
+"""Packed host caches: the format, the memory of spills, and damaged blocks."""
+
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace

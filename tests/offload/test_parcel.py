@@ -1,3 +1,5 @@
+"""Parcels: re-sharding through a flat buffer, and the checksum."""
+
 import itertools
 from dataclasses import replace
 
