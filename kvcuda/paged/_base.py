@@ -23,7 +23,7 @@ class BlockCache:
     _null_block: int | None = None
     _planes: Planes
     _pool_memory: PoolMemory | None = None
-    _fixed_scales: dict[str, NDArray[np.float32] | None]  # None for a scale that can change.
+    _fixed_scales: dict[str, NDArray[np.float32] | None]
 
     @property
     def spec(self) -> Spec:
@@ -47,7 +47,7 @@ def planes_of(cache: BlockCache) -> Planes:
 
 
 def fixed_scales_of(cache: BlockCache) -> dict[str, NDArray[np.float32] | None]:
-    """A paged cache's static scales by name, with None for one that can change."""
+    """The static scales by name. One given on the device is None, as the user may rewrite it."""
     return cache._fixed_scales
 
 

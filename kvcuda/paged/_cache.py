@@ -34,8 +34,8 @@ class PagedCache(CacheOps, BlockCache):
 
     _spec: CacheSpec
 
-    # `wrap` and pools build a cache in steps, so it keeps the `__new__` that `core._seal` takes
-    # from its base. CacheOps checks for itself that a cache is finished.
+    # `core._seal` takes `__new__` away from CacheOps, but `wrap` and pools need it to build a cache
+    # in steps. That is safe: CacheOps refuses calls on a cache that is not finished.
     if not TYPE_CHECKING:
         __new__ = CacheOps.__new__
 
@@ -158,7 +158,7 @@ class PagedCache(CacheOps, BlockCache):
 
     @property
     def value_scales(self) -> tuple[ndarray, ...]:
-        """Likewise for V."""
+        """The scales that each layer's pages keep for V, or none. See `key_scales`."""
         return self._value_scales
 
     def _describe(
@@ -197,7 +197,7 @@ class PagedCache(CacheOps, BlockCache):
         ]
 
     def _read_scale(self, scale: Any, name: str, stream: StreamLike) -> ndarray:
-        """A float32 array on the device that broadcasts to [layers, heads]."""
+        """Check a static scale, and return a device array that broadcasts to [layers, heads]."""
         spec = self._spec
         if not format_of(spec).has_static_scales and not is_one(scale):
             raise ValueError(

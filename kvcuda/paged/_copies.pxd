@@ -13,7 +13,7 @@ cdef class Copies:
     cdef MemoryPool pool
     cdef Planes planes, slot_planes
     cdef tuple written  # Every plane, and the faults.
-    cdef list captured_scratch
+    cdef list captured_scratch  # Scratch that another library's graph uses: see `take_scratch`.
     cdef CopyBlocksArgs block_args
     cdef CopySlotsArgs slot_args
     cdef uintptr_t block_kernel, slot_kernel

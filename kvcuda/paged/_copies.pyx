@@ -24,15 +24,18 @@ cdef DType BYTE = as_dtype("uint8")
 
 cdef enum:
     SLOT_THREADS = 512
-    HELD_BYTES = 16  # What the slot kernel holds of a vector, whatever its width.
+    HELD_BYTES = 16  # The room that a vector takes in shared memory or scratch, whatever its width.
     SECTOR_COLUMNS = 2  # The GPU's memory is read in sectors of 32 bytes,
     LINE_COLUMNS = 8  # and cached in lines of 128.
-    SCRATCH_BYTES = 64 << 20
+    SCRATCH_BYTES = 64 << 20  # Bounds the thread blocks of a launch that outgrows shared memory.
 
 
 @cython.final
 cdef class Copies:
-    """`null_block` is 2**32 - 1 if there is none. Kernels flag bad ids in `faults`."""
+    """A paged cache's `copy_blocks` and `copy_slots`, with their arguments worked out once.
+
+    `null_block` is 2**32 - 1 if there is none. Kernels flag bad ids in `faults`.
+    """
 
     def __init__(self, Planes planes, View faults, uint32_t null_block):
         num_blocks, block_size = planes.views[0].shape[:2]
@@ -106,7 +109,8 @@ cdef class Copies:
     cdef View take_scratch(self, int64_t nbytes, Stream stream):
         cdef View scratch = View.__new__(View)
         scratch.allocate_flat(self.pool, nbytes, BYTE, DEVICE)
-        # Another library's graph keeps no operands alive, and its user cannot reach this one.
+        # Another library's graph keeps no operands alive, and the user has no handle to the
+        # scratch. So the cache keeps it for as long as it lives.
         if stream.is_capturing() and stream.capture() is None:
             self.captured_scratch.append(scratch)
         return scratch
@@ -139,7 +143,7 @@ def copy_or_zero(Planes planes not None, src, dst, Stream stream not None):
 
 
 cdef int64_t task_columns(int64_t pairs) noexcept:
-    """Enough for a whole cache line and for every thread, as far as shared memory allows."""
+    """Enough columns for a cache line and for every thread, as far as shared memory allows."""
     if pairs > SHARED_SLOT_VECTORS:
         return min(<int64_t>SECTOR_COLUMNS, MAX_INDEX // pairs)
     cdef int64_t columns = LINE_COLUMNS
@@ -154,7 +158,7 @@ cdef int check_pairs(
     Ids sources, Ids targets, str unit, int64_t null_block, int64_t per_block,
     vector[int32_t]& read, vector[int32_t]& written,
 ) except -1:
-    """Refuse lists of two lengths, and a destination that is written twice.
+    """Refuse lists of different lengths, and a destination that is written twice.
 
     Fills `read` and `written` from the pairs that will be copied, as far as the host can see them.
     """

@@ -55,14 +55,15 @@ class BlockFormat:
 
     num_layers: int
     layer_planes: tuple[PlaneFormat, ...]
-    # What the bytes mean, beyond their shapes. Keys and handshakes hold it, so it never changes.
+    # What the bytes mean, beyond their shapes. Block keys and the peers' handshake include this
+    # text, so the wording for an existing spec must never change.
     encoding: str
-    num_tokens: int | None  # The first axis of every plane. A state has no such axis.
+    num_tokens: int | None  # The first axis of every plane. None for a state, which has no tokens.
     has_static_scales: bool = False  # Whether values are kept divided by k_scale and v_scale.
 
     @cached_property
     def planes(self) -> tuple[PlaneFormat, ...]:
-        """Layer after layer."""
+        """The planes of every layer, layer after layer."""
         layers = range(self.num_layers)
         return tuple(replace(plane, layer=i) for i in layers for plane in self.layer_planes)
 
@@ -75,7 +76,7 @@ class BlockFormat:
         return self.num_layers * self.layer_bytes
 
     def select(self, role: str, by_plane: Sequence[_Item]) -> list[_Item]:
-        """From one item for each plane, those of a role: one a layer, or none."""
+        """Given an item for each plane, return the items of one role: one a layer, or none."""
         pairs = zip(self.planes, by_plane, strict=True)
         return [item for plane, item in pairs if plane.role == role]
 

@@ -10,20 +10,22 @@ from ._rotation cimport Rotation
 @cython.final
 cdef class HeadLayer:
     cdef HeadPart k, v
-    cdef int64_t alignment_bits  # Of the values' pages.
+    cdef int64_t alignment_bits  # Of the pages of K and V, but not of their scales.
     cdef tuple arrays
 
 
 @cython.final
-cdef class Heads:
+cdef class HeadKernels:
     cdef uint32_t page_format  # RAW for opaque rows.
     cdef bint is_scaled
     cdef list layers
     cdef View faults, k_scales, v_scales
     cdef HeadArgs args
-    # Kernels, as `launch` takes them. The lists have the specialised ones, by row format.
-    cdef list stores, rotations
-    cdef tuple any_format, any_head, gathers
+    # Kernels come in tuples, as `launch` takes them.
+    cdef list stores, rotations  # The specialised kernels, or None, by row format.
+    cdef tuple any_format  # For other formats, if a head fits a warp's registers.
+    cdef tuple any_head  # For all other heads, an element at a time.
+    cdef tuple gathers
     cdef object without_norm  # None unless the pages are float16 or bfloat16.
 
     cdef int store(self, int index, View k, View v, View slots, Stream stream) except -1

@@ -44,8 +44,8 @@ cdef dict FORMAT_NAMES = {
 
 cdef enum:
     TABLE_VECTOR_BYTES = 8  # What a lane loads at once of a weight, or of cos_sin.
-    # A small launch ends soonest with one head to a lane. Where that would take this many warps,
-    # two heads share a lane's angles and addresses, and then four.
+    # A small launch ends soonest if each lane takes one head. Where that would need this many
+    # warps, a lane takes two heads or four, which share its angles and addresses.
     TWO_HEADS_WARPS = 3072
     FOUR_HEADS_WARPS = 12288
     NO_NORM_WARPS = 1024  # From here on, a kernel that has no norm takes four heads.
@@ -101,8 +101,11 @@ cdef class HeadLayer:
 
 
 @cython.final
-cdef class Heads:
-    """`k_scales` and `v_scales` are static scales. `null_block` is 2**32 - 1 if there is none."""
+cdef class HeadKernels:
+    """Picks and launches a whole-head kernel for one cache.
+
+    `k_scales` and `v_scales` are the static scales. `null_block` is 2**32 - 1 if there is none.
+    """
 
     def __init__(self, Planes planes, View k_scales, View v_scales, View faults, null_block):
         cdef View first = planes.views[0]
@@ -143,7 +146,7 @@ cdef class Heads:
         self.args.inverse_width = 1.0 / layer.k.width
 
     cdef int store(self, int index, View k, View v, View slots, Stream stream) except -1:
-        """Into scaled pages."""
+        """Queue a store into scaled pages."""
         cdef HeadLayer layer = self.layers[index]
         cdef HeadArgs args
         cdef int64_t row_bits = self.describe(&args, layer, k, v, slots)
@@ -193,7 +196,7 @@ cdef class Heads:
         return self.launch(&args, kernels, lanes, stream, written, read, without_norm)
 
     cdef int gather(self, int index, View k, View v, View slots, Stream stream) except -1:
-        """From scaled pages."""
+        """Queue a gather from scaled pages."""
         cdef HeadLayer layer = self.layers[index]
         cdef HeadArgs args
         cdef int64_t row_bits = self.describe(&args, layer, k, v, slots)
@@ -224,7 +227,8 @@ cdef class Heads:
         """Whether a warp can hold each head, and move it in vectors of that many quads."""
         cdef HeadPart* keys = &args.parts[<int>KEYS]
         cdef int64_t sizes = keys.width | keys.rotated | args.parts[<int>VALUES].width
-        # Single quads come from the two halves of a span, and a group may not lie in both.
+        # With single quads, a lane holds one from each half of the rotated part or of the rest.
+        # No group of NVFP4 may straddle two halves, so each part must be a multiple of two groups.
         cdef bint splits_groups = self.page_format == NVFP4 and quads == 1
         return not (
             lanes_for(widest(args)) > WARP_LANES
@@ -247,14 +251,14 @@ cdef class Heads:
             args.lane_bits += 1
         for kind in range(3):
             heads += args.parts[kind].heads
-        cdef int64_t side_by_side = WARP_LANES >> args.lane_bits
+        cdef int64_t side_by_side = WARP_LANES >> args.lane_bits  # The heads across a warp's lanes.
         cdef int64_t warps = tokens * heads // side_by_side
-        cdef int size = (warps >= TWO_HEADS_WARPS) + (warps >= FOUR_HEADS_WARPS)
-        size = min(size, len(kernels) - 1)
-        kernel = kernels[size]
+        cdef int heads_log2 = (warps >= TWO_HEADS_WARPS) + (warps >= FOUR_HEADS_WARPS)
+        heads_log2 = min(heads_log2, len(kernels) - 1)
+        kernel = kernels[heads_log2]
         if without_norm is not None and warps >= NO_NORM_WARPS:
-            kernel, size = without_norm, 2
-        cdef int64_t warp_heads = side_by_side << size
+            kernel, heads_log2 = without_norm, 2
+        cdef int64_t warp_heads = side_by_side << heads_log2
         for kind in range(3):
             args.first_warps[kind] = token_warps
             token_warps += (args.parts[kind].heads + warp_heads - 1) // warp_heads

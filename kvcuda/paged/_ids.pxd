@@ -11,10 +11,12 @@ from ..core._view cimport View
 @cython.final
 @cython.no_gc
 cdef class Ids:
+    """Ids as a call got them: checked values on the host, or an array on the device."""
+
     cdef MemoryPool pool
     cdef int64_t count
-    cdef vector[int32_t] host  # Empty if they were given on the device.
-    cdef View device
+    cdef vector[int32_t] host  # Empty if the ids were given on the device.
+    cdef View device  # For ids from the host, None until `on_device` uploads them.
 
     cdef View on_device(self, Stream stream)
 

@@ -30,7 +30,7 @@ cdef class Ids:
 
 
 cdef Ids read_ids(ids, MemoryPool pool, Stream stream, str name, int64_t limit):
-    """Take ids from -1, which is padding, to below `limit`."""
+    """Read an argument. Ids on the host must be from -1, which is padding, to `limit - 1`."""
     cdef Ids result = Ids.__new__(Ids)
     found = adopt(ids, pool, stream, name)
     if not isinstance(found, View):
@@ -57,7 +57,10 @@ cdef int check_ids(View view, str name) except -1:
 cdef int refuse_repeats(
     const vector[int32_t]& ids, str name, int64_t null_block, int64_t per_block
 ) except -1:
-    """Two writes to one place would race, and could leave a mix of both."""
+    """Raise if an id is repeated: two writes to one place would race, and could leave a mix.
+
+    Padding may repeat, and so may ids in `null_block`, where a block has `per_block` ids.
+    """
     cdef vector[int32_t] seen  # A hash set: sorting would hold up the start of a large transfer.
     cdef size_t i, at, size = 4
     if ids.size() < 2:

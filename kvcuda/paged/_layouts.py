@@ -61,9 +61,9 @@ def compact_arrays(
 def strided_arrays(
     block_format: BlockFormat, blocks: ndarray, layout: str, alignment: int
 ) -> list[ndarray]:
-    """A view for each plane of `blocks`, which has a row of bytes for each block.
+    """A view for each plane, into `blocks`, which has a row of bytes for each block.
 
-    A block is in one piece, so each view has gaps between its pages.
+    A row holds all the planes of its block, so each view has gaps between its pages.
     """
     arrays, start = [], 0
     for plane in block_format.planes:

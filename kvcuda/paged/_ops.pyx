@@ -32,7 +32,7 @@ from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Stream
 from ..core._view cimport DEVICE, View
 from ._copies cimport Copies
-from ._heads cimport Heads
+from ._heads cimport HeadKernels
 from ._ids cimport Ids, check_ids, read_ids, refuse_repeats
 from ._planes cimport Planes, alignment_bits, refuse_overlap, require_compact_heads, stride_of
 from ._rotation cimport Rotation, read_rotation
@@ -49,7 +49,8 @@ cdef enum:
     STORE, GATHER
 
 cdef enum:
-    # Small launches finish sooner spread over more multiprocessors, large ones with fewer blocks.
+    # Threads in a thread block. A small launch ends sooner if it is spread over more
+    # multiprocessors, and one of MANY_VECTORS or more if it has fewer thread blocks.
     FEW_THREADS = 128
     MANY_THREADS = 256
     MANY_VECTORS = 32768
@@ -82,22 +83,24 @@ cdef int64_t describe_rows(RowPart* part, View rows) noexcept:
 
 
 cdef class CacheOps:
-    """The base of PagedCache."""
+    """The compiled base of PagedCache, which calls `_bind` once it has its arrays."""
 
     cdef MemoryPool pool
     cdef DType element
     cdef int64_t heads, k_width, v_width, block_size, block_count
-    cdef bint has_one_row  # A token has no K and V apart: it is MLA, or has no V.
-    cdef bint is_mla, is_scaled
-    cdef object list_dtype  # What rows that are given as lists become.
+    cdef bint has_one_row  # A token has one row, not a K and a V: the cache is MLA, or has no V.
+    cdef bint is_mla
+    cdef bint is_scaled  # Pages hold scales of their own: token scales, or NVFP4's.
+    cdef object list_dtype  # The dtype for rows that are given as Python lists.
     cdef list layers
     cdef View faults, k_scales, v_scales
     cdef readonly Planes _planes
     cdef Copies copies
-    cdef Heads by_head
+    cdef HeadKernels head_kernels
     cdef RowArgs row_args
-    cdef uintptr_t any_kernel[2]  # By operation.
-    cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]  # And by row format, and slot width.
+    cdef uintptr_t any_kernel[2]  # The general kernels, by operation.
+    # The kernels for the widest vectors: by operation, row format, and int32 or int64 slots.
+    cdef uintptr_t whole_vector_kernel[2][E5M2 + 1][2]
 
     def _bind(self, Planes planes, list k, list v, View k_scales, View v_scales, null_block):
         """`k` and `v` are where each layer keeps the two parts of a store, as [P, N, H, D].
@@ -110,7 +113,7 @@ cdef class CacheOps:
         v_scales.require_reachable("v_scale")
 
         self.pool, self.element = first.pool, first.element
-        self.is_mla = len(planes.views) == len(v)
+        self.is_mla = len(planes.views) == len(v)  # A layer has a V, but only one plane.
         self.has_one_row = self.is_mla or not v
         self.block_count, self.block_size, self.heads, self.k_width = first.get_shape()
         self.v_width = (<View>v[0]).extent[3] if v else 0
@@ -131,10 +134,12 @@ cdef class CacheOps:
         self.row_args.num_slots = self.block_count * self.block_size
         self.row_args.block_size = make_divisor(self.block_size)
         self._planes, self.copies = planes, Copies(planes, self.faults, self.row_args.null_block)
-        self.by_head = Heads(planes, k_scales, v_scales, self.faults, self.row_args.null_block)
-        self.is_scaled = self.by_head.is_scaled
-        self.list_dtype = self.element.numpy if self.by_head.page_format == RAW else FLOAT32
-        if self.by_head.page_format == NVFP4:  # A byte has two elements.
+        self.head_kernels = HeadKernels(
+            planes, k_scales, v_scales, self.faults, self.row_args.null_block
+        )
+        self.is_scaled = self.head_kernels.is_scaled
+        self.list_dtype = self.element.numpy if self.head_kernels.page_format == RAW else FLOAT32
+        if self.head_kernels.page_format == NVFP4:  # A byte has two elements.
             self.k_width, self.v_width = 2 * self.k_width, 2 * self.v_width
         self.find_kernels()
 
@@ -157,11 +162,11 @@ cdef class CacheOps:
         """
         cdef Layer target = self.layer(layer)
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        cdef View places = self.read_slots(slots, queue)
+        cdef View slot_ids = self.read_slots(slots, queue)
         cdef View keys = self.read_rows(k, "k", self.list_dtype, queue), values = keys
         if self.takes_v(v, "v"):
             values = self.read_rows(v, "v", self.list_dtype, queue)
-        self.launch_rows(STORE, target, keys, "k", values, "v", places, queue)
+        self.launch_rows(STORE, target, keys, "k", values, "v", slot_ids, queue)
 
     def rotate_and_store(
         self, layer, q, k, v, slots, positions, cos_sin, *,
@@ -178,12 +183,12 @@ cdef class CacheOps:
         cdef Layer target = self.layer(layer)
         self.require_rotatable()
         cdef Stream queue = self.pool.timeline.resolve(stream)
-        cdef View places = self.read_slots(slots, queue)
+        cdef View slot_ids = self.read_slots(slots, queue)
         cdef View queries = as_output(q, self.pool, queue, "q")
         cdef View keys = self.read_rows(k, "k", queries.element.numpy, queue), values = keys
         if self.takes_v(v, "v"):
             values = self.read_rows(v, "v", queries.element.numpy, queue)
-        cdef int64_t tokens = places.extent[0]
+        cdef int64_t tokens = slot_ids.extent[0]
         cdef Rotation rotation = read_rotation(
             queries, positions, cos_sin, q_weight, k_weight, eps, interleaved, tokens, self.k_width,
             queue,
@@ -194,13 +199,15 @@ cdef class CacheOps:
         refuse_overlap(queries, "q", keys, "k")
         refuse_overlap(queries, "q", values, "v")
         if tokens:
-            self.by_head.rotate_and_store(target.index, rotation, keys, values, places, queue)
+            self.head_kernels.rotate_and_store(
+                target.index, rotation, keys, values, slot_ids, queue
+            )
 
     @cython.final
     cdef int require_rotatable(self) except -1:
         if self.is_mla:
             raise ValueError("rotate_and_store takes no MLA cache: rotate first, and call store")
-        if self.by_head.page_format == RAW:
+        if self.head_kernels.page_format == RAW:
             raise TypeError(f"rotate_and_store takes no {self.element} cache: its rows are opaque")
         if self.k_width % 2 or max(self.k_width, self.v_width) > MAX_HEAD_DIM:
             raise ValueError(
@@ -211,8 +218,8 @@ cdef class CacheOps:
 
     @cython.final
     cdef inline View read_slots(self, slots, Stream queue):
-        """The slots that a store writes."""
-        if self.is_ours(slots):
+        """Check the slots that a store writes, and return them on the device."""
+        if self.is_own_array(slots):
             check_ids(<View>slots, "slots")
             return <View>slots
         ids = read_ids(slots, self.pool, queue, "slots", self.row_args.num_slots)
@@ -221,17 +228,17 @@ cdef class CacheOps:
 
     @cython.final
     cdef inline View read_rows(self, rows, str name, list_dtype, Stream queue):
-        if self.is_ours(rows):
+        if self.is_own_array(rows):
             return <View>rows
         return as_input(rows, self.pool, queue, name, list_dtype)
 
     @cython.final
-    cdef inline bint is_ours(self, array) noexcept:
+    cdef inline bint is_own_array(self, array) noexcept:
         return type(array) is ndarray and (<View>array).pool is self.pool
 
     @cython.final
     cdef inline bint takes_v(self, v, str name) except -1:
-        """Whether the cache has a V. `v` must be None just if it has not."""
+        """Whether the cache has a V. Raises unless `v` is None exactly when it has none."""
         if self.v_width and v is None:
             raise TypeError(f"{name} is None, but this cache has a V")
         if not self.v_width and v is not None:
@@ -280,13 +287,19 @@ cdef class CacheOps:
         return rows
 
     @cython.final
-    cdef Layer layer(self, index):
+    cdef inline int require_bound(self) except -1:
         if self.layers is None:
             raise RuntimeError("this cache was never initialised")
+        return 0
+
+    @cython.final
+    cdef Layer layer(self, index):
+        self.require_bound()
         return <Layer>self.layers[read_int(index, "layer", 0, len(self.layers) - 1)]
 
     @cython.final
     cdef inline int row_format(self, DType element, str name) except -1:
+        """The kernels' format for rows of this dtype: RAW if they need no converting."""
         if self.is_scaled:
             if element.format in (RAW, E4M3, E5M2):
                 raise TypeError(
@@ -308,8 +321,8 @@ cdef class CacheOps:
     @cython.final
     cdef inline int check_rows(self, View rows, str name, int64_t width, int64_t tokens) except -1:
         cdef bint has_heads = rows.num_dims == 3 and rows.extent[1] == self.heads
-        cdef bint needs_none = rows.num_dims == 2 and self.has_one_row and self.heads == 1
-        if not (has_heads or needs_none) or rows.extent[rows.num_dims - 1] != width:
+        cdef bint omits_heads = rows.num_dims == 2 and self.has_one_row and self.heads == 1
+        if not (has_heads or omits_heads) or rows.extent[rows.num_dims - 1] != width:
             raise ValueError(
                 f"{name} has shape {rows.get_shape()}, but this cache needs "
                 f"(tokens, {self.heads}, {width}): tokens, KV heads and head size"
@@ -324,7 +337,7 @@ cdef class CacheOps:
     cdef inline int check_pair(
         self, View k, str k_name, View v, str v_name, int64_t tokens
     ) except -1:
-        """Return the rows' format, which is RAW if they need no converting."""
+        """Check the rows of K and V, and return their `row_format`."""
         self.check_rows(k, k_name, self.k_width, tokens)
         if self.v_width:
             self.check_rows(v, v_name, self.v_width, tokens)
@@ -344,15 +357,17 @@ cdef class CacheOps:
             return 0
         if self.is_scaled:
             if operation == STORE:
-                return self.by_head.store(layer.index, k, v, slots, stream)
-            return self.by_head.gather(layer.index, k, v, slots, stream)
+                return self.head_kernels.store(layer.index, k, v, slots, stream)
+            return self.head_kernels.gather(layer.index, k, v, slots, stream)
 
         cdef RowArgs args = self.row_args
         args.k, args.v = layer.k, layer.v
         args.slots, args.slot_stride_bytes = slots.data, slots.stride[0]
         args.slot_bytes = slots.element.itemsize
         cdef int64_t row_bits = describe_rows(&args.k, k) | describe_rows(&args.v, v)
-        cdef int64_t whole = 16, units = 1  # The widest vector, and what an element counts as.
+        # Vectors count bytes if rows are moved as they are, and elements if they are converted.
+        # `whole` is the widest vector, and `units` the size of an element, both by that count.
+        cdef int64_t whole = 16, units = 1
         if format == RAW:
             units = self.element.itemsize
             args.vector_elements = widest_vector(row_bits | layer.alignment_bits, whole)
@@ -370,7 +385,7 @@ cdef class CacheOps:
         if tokens * self.heads * head_vectors > MAX_INDEX:
             most = MAX_INDEX // (self.heads * head_vectors)
             raise ValueError(f"slots has {tokens:,} entries, but one call takes {most:,}")
-        if args.head_vectors.value != head_vectors:  # Most calls are like the last.
+        if args.head_vectors.value != head_vectors:  # Keep the last call's divisors if they fit.
             args.head_vectors = self.row_args.head_vectors = make_divisor(head_vectors)
             args.token_vectors = make_divisor(self.heads * head_vectors)
             self.row_args.token_vectors = args.token_vectors
@@ -397,7 +412,7 @@ cdef class CacheOps:
         No block may be written twice, or both read and written. A pair with -1, or with the null
         block as its destination, is skipped.
         """
-        self.layer(0)
+        self.require_bound()
         self.copies.copy_blocks(src, dst, self.pool.timeline.resolve(stream))
 
     def copy_slots(self, src, dst, *, stream=None):
@@ -407,20 +422,20 @@ cdef class CacheOps:
         slot may be written twice. A pair with -1, or with its destination in the null block, is
         skipped.
         """
-        self.layer(0)
+        self.require_bound()
         self.copies.copy_slots(src, dst, self.pool.timeline.resolve(stream))
 
     def check(self):
-        """Wait for this cache's queued work, and raise if a kernel skipped bad input since.
+        """Wait for this cache's queued work, and raise if a kernel has skipped bad input.
 
         IndexError is for a slot, a block id or a position, and ValueError for a scale. Each is
         raised once.
         """
-        self.layer(0)
+        self.require_bound()
         slot, block, position, scale = found = download(self.faults).tolist()
         if not any(found):
             return
-        first = alias(self.faults)
+        first = alias(self.faults)  # Clear only the fault that this call raises.
         first.index([bool(fault) for fault in found].index(True))
         clear(first)
         if slot:

@@ -45,7 +45,7 @@ cdef int64_t first_run_bytes(View rows) noexcept:
 
 
 cdef int refuse_overlap(View rows, str name, View other, str other_name) except -1:
-    """Only what is quick to tell: arrays with gaps may well interleave."""
+    """A per-step check of each array's first gapless run only: arrays with gaps may interleave."""
     if rows.data < other.data + first_run_bytes(other):
         if other.data < rows.data + first_run_bytes(rows):
             raise ValueError(f"{name} and {other_name} share memory")
@@ -64,20 +64,20 @@ cdef int64_t head_bytes(View pages) noexcept:
 
 
 cdef bint is_one_run(View pages) noexcept:
-    """Whether a page is in memory just as it is in a host cache."""
+    """Whether a page is a gapless [N, H, D], as it is in a host cache."""
     cdef int64_t head = head_bytes(pages)
     return stride_of(pages, 2) in (0, head) and stride_of(pages, 1) in (0, head * pages.extent[2])
 
 
 cdef int64_t page_bits(View pages, int64_t tokens) noexcept:
-    """`alignment_bits`, where a vector may span heads. So 132-byte rows get whole vectors."""
+    """Like `alignment_bits`, but lets vectors span heads, so 132-byte rows get 16-byte vectors."""
     if not is_one_run(pages):
         return alignment_bits(pages)
     return <int64_t>pages.data | stride_of(pages, 0) | tokens * pages.extent[2] * head_bytes(pages)
 
 
-cdef Plane describe(View view, int64_t vector_bytes, int64_t tokens) noexcept:
-    """Walk a page in the order of memory, whatever the layout."""
+cdef Plane describe_plane(View view, int64_t vector_bytes, int64_t tokens) noexcept:
+    """The kernels' Plane for a view. They walk a page in memory order, whatever the layout."""
     cdef int outer = 1 if abs(stride_of(view, 1)) >= abs(stride_of(view, 2)) else 2
     cdef int inner = 3 - outer
     cdef int64_t heads = view.extent[2], head = head_bytes(view)
@@ -114,7 +114,7 @@ def require_separate(caches):
 
 @cython.final
 cdef class Planes:
-    """Takes a [blocks, *shape] view for each plane of a format, and refuses any not fit to write.
+    """A [blocks, *shape] view for each plane of a format. Views must be writable and not overlap.
 
     The format may have fewer tokens than the views. The kernels then move pieces of blocks.
     With `by_slot` no vector spans two heads, so a kernel can also move single tokens.
@@ -141,7 +141,7 @@ cdef class Planes:
         for view in named.values():
             self.pieces = make_divisor(view.extent[1] // self.piece_tokens)
             self.spans_heads |= head_bytes(view) % self.vector_bytes != 0
-            plane = describe(view, self.vector_bytes, self.piece_tokens)
+            plane = describe_plane(view, self.vector_bytes, self.piece_tokens)
             plane.host_offset_bytes, plane.packed_offset_bytes = offset, packed_offset
             table.push_back(plane)
             page_bytes = <int64_t>plane.page_vectors * self.vector_bytes
@@ -152,6 +152,7 @@ cdef class Planes:
         self.table = asarray(raw, device=self.views[0].device)
 
     cdef Planes for_slots(self):
+        """These planes, with vectors narrow enough to move single tokens."""
         return Planes(self.format, self.views, by_slot=True) if self.spans_heads else self
 
     def spans(self):
@@ -163,14 +164,14 @@ cdef class Planes:
         return self.table.pool.timeline.backend.kernels[f"{operation}_{width}"]
 
     cdef void shape_launch(self, Command* command, int64_t num_planes) noexcept:
-        """Spread each block of the grid's first axis over planes, and over pieces of a page."""
+        """Set the threads, the grid's y to planes and its z to parts of a page. x counts blocks."""
         cdef int64_t wanted = (self.page_vectors + PAGE_UNROLL - 1) // PAGE_UNROLL
         command.threads = min((wanted + 31) // 32 * 32, MAX_THREADS)
         command.grid[1] = num_planes
         command.grid[2] = min((wanted + command.threads - 1) // command.threads, MAX_GRID_Z)
 
     cdef void shape_tiles(self, Command* command, int64_t num_planes) noexcept:
-        """Likewise for the packing kernels: a thread block to a tile."""
+        """`shape_launch` for the packing kernels, in which a thread block takes one tile."""
         cdef int64_t values = self.page_vectors * self.vector_bytes // 2
         cdef int64_t warp_values = 32 * 8 * TILE_UNROLL
         command.threads = (min(values, <int64_t>TILE_VALUES) + warp_values - 1) // warp_values * 32

@@ -52,7 +52,7 @@ class CachePool:
 
     @property
     def nbytes(self) -> int:
-        """What it took of the size that it was given."""
+        """The bytes that the pool allocated, which may be fewer than it was offered."""
         return self._units.nbytes
 
     @property
@@ -65,9 +65,10 @@ class CachePool:
 
 
 class PoolMemory:
-    """What a pool's caches hold in place of the pool, which would be a reference cycle.
+    """A pool's memory. Its caches hold this, since holding the pool would be a reference cycle.
 
-    A user may keep the caches and drop the pool. They still share memory, so this can make it anew.
+    A user may keep some caches and drop the pool. They still share memory, and a PrefixCache must
+    know that, so `pool()` rebuilds the CachePool and any dropped caches.
     """
 
     last_pool: weakref.ref[CachePool]
@@ -97,6 +98,7 @@ class PoolMemory:
     def _new_cache(self, group: int) -> PagedCache | StateCache:
         spec, units, block_format = self._specs[group], self.units, format_of(self._specs[group])
         stride, first = units.stride_bytes(group), units.first_block[group]
+        # A null block lies just before unit 0, so a view that has one starts a stride earlier.
         blocks = self._bytes[units.head_bytes - first * stride :].reshape(-1, stride)
         is_roomy = not stride % ALIGNMENT and padded_block_bytes(block_format, ALIGNMENT) <= stride
         layout = self._layout if isinstance(spec, CacheSpec) else PLAIN

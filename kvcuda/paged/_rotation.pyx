@@ -24,7 +24,7 @@ cdef Rotation read_rotation(
     View q, positions, cos_sin, q_weight, k_weight, eps, interleaved, int64_t tokens, int64_t width,
     Stream stream,
 ):
-    """For `tokens` slots, and heads of `width`."""
+    """Check the arguments for `tokens` slots and heads of `width`, and put them on the device."""
     cdef Rotation rotation = Rotation.__new__(Rotation)
     check_queries(q, tokens, width)
     if interleaved not in (False, True):

@@ -195,7 +195,7 @@ def require_spec(spec: object, name: str) -> None:
 
 
 def _read_cache_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """Not by `as_dtype`: no array has NVFP4's dtype."""
+    """`as_dtype` will not do: it knows only the dtypes of arrays, and NVFP4's is not one."""
     with suppress(TypeError):
         if dtype is not None and (found := np.dtype(dtype)).name in CACHE_DTYPES and found.isnative:
             return found

@@ -24,7 +24,7 @@ cdef class StepBuffers:
         self.last_page_len = zeros(rows, np.int32, device=device)
 
     def share_positions(self, StepBuffers other not None):
-        """Show another table's lengths and positions, which every launch of that one renews."""
+        """Use another table's lengths and positions, so that these stay current with no launch."""
         self.seq_lens, self.positions = other.seq_lens, other.positions
         self.query_starts = other.query_starts
 
@@ -107,6 +107,7 @@ cdef class Step:
 
 
 cdef View leading(View whole, int64_t count):
+    """`whole[:count]`, without the cost of parsing an index."""
     cdef View part = alias(whole)
     part.extent[0] = count
     part.set_bounds()

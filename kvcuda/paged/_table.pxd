@@ -19,14 +19,14 @@ cdef inline int64_t default_max_tokens(int64_t capacity) noexcept:
 
 
 cdef struct Row:
-    int32_t place
+    int32_t place  # The row's index in `ids`, and in the device's table.
     int32_t first  # The blocks before this one have left a sliding window, and show as padding.
     int32_t length
-    int32_t num_applied
-    uint32_t last_batch  # The last one that had this row, to tell if a batch has it twice.
+    int32_t num_sent  # The device already has the ids before this index.
+    uint32_t last_batch  # The stamp of the last batch with this row, to tell if one has it twice.
 
 
-cdef struct Removed:
+cdef struct Removed:  # An id that a row has lost since the last commit.
     int32_t place, index, block
 
 
@@ -43,11 +43,11 @@ cdef class BlockTable:
     cdef MemoryPool pool
     cdef vector[Row] rows
     cdef vector[vector[int32_t]] ids  # By place.
-    cdef vector[vector[int32_t]] scratch  # Room for a commit's arguments, which it puts back.
-    cdef vector[int32_t] changed  # The rows that the diff being written has ids of.
+    cdef vector[vector[int32_t]] scratch  # `commit` borrows these, so as not to allocate.
+    cdef vector[int32_t] changed  # The rows with new ids, in the diff that is being written.
     cdef uint32_t num_batches
 
-    # The last step's size, so that a commit clears what that left and no more.
+    # The last step's size, so that a commit clears only what that step wrote.
     cdef int64_t shown_rows, shown_tokens, shown_longest
 
     # The last step's rows and the ids that they have lost since, from which csr_host is built.
@@ -59,27 +59,29 @@ cdef class BlockTable:
     cdef tuple written
     cdef CommitArgs args
     cdef uintptr_t kernel
-    cdef list in_flight
+    cdef list in_flight  # The events of commits that may not have run yet.
     cdef mutex committing
-    cdef unsigned long committer
+    cdef unsigned long committer  # The thread that holds `committing`, or 0.
     cdef object __weakref__
 
-    # What a Batch uses: `commit` in three parts, so that it can check before it changes anything.
+    # For a Batch: the parts of `commit`, so that it can check everything before it changes any row.
     cdef Step new_step(self, int64_t size, pad_rows, pad_tokens)
     cdef int check_tokens(self, Step step, int64_t num_tokens) except -1
     cdef int wait_for_queue(self) except -1
     cdef Event launch(self, const vector[int32_t]* batch, Step step, Stream stream)
     cdef void set_row(
-        self, int32_t name, int32_t first, const vector[int32_t]& blocks, int32_t unchanged
+        self, int32_t row_id, int32_t first, const vector[int32_t]& blocks, int32_t unchanged
     ) noexcept
 
     cdef Row* row(self, row, str name) except NULL
     cdef void shorten(self, Row* row, int32_t length) noexcept
-    cdef int make_room(self, Stream stream) except -1
+    cdef int order_after_last(self, Stream stream) except -1
     cdef Event send(self, const vector[int32_t]* batch, Step step, Stream stream)
     cdef int64_t write_entries(
         self, BatchRow* entries, int64_t grid, const vector[int32_t]* batch, Totals* totals
     ) except -1
     cdef uint32_t new_stamp(self) noexcept
-    cdef int refuse_row(self, int32_t name, int64_t start, int64_t count, uint32_t stamp) except -1
+    cdef int refuse_row(
+        self, int32_t row_id, int64_t start, int64_t count, uint32_t stamp
+    ) except -1
     cdef void write_ids(self, int32_t* ids, int64_t num_changed) noexcept

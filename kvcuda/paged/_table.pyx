@@ -1,7 +1,8 @@
 """The block table: kept on the host, and mirrored to the device by diffs.
 
-A row has a place in the device's table and takes it along when it is moved or swapped, so those
-change no ids. It knows how many of its ids the device has, and sends the rest with its next batch.
+Each row points to a *place* in the device's table. `move` and `swap` only exchange places, so they
+send nothing. A commit sends a *diff*: an entry for each row of its batch, and the ids of those rows
+that the device does not have yet.
 """
 
 import numpy as np
@@ -29,7 +30,9 @@ cdef enum:
     MAX_AHEAD = 256  # Commits in flight. With explicit copies they fill half a stream's queue.
     MAX_ROWS = 1 << 20
     LEAST_DIFF_BYTES = 4096
-    COMMIT_CREDIT = 7  # Diffs that come back this soon are still in the processor's cache.
+    # A commit counts as this many more calls towards the timeline's next sweep. Its diff is then
+    # reused while it is still in the processor's cache.
+    COMMIT_CREDIT = 7
 
 
 @cython.final
@@ -89,23 +92,23 @@ cdef class BlockTable:
         return &self.rows[read_int(row, name, 0, self.max_rows - 1)]
 
     cdef void shorten(self, Row* row, int32_t length) noexcept:
-        for i in range(length, row.num_applied):
+        for i in range(length, row.num_sent):
             self.removed.push_back(Removed(row.place, i, self.ids[row.place][i]))
         self.ids[row.place].resize(length)
-        row.length, row.num_applied = length, min(row.num_applied, length)
+        row.length, row.num_sent = length, min(row.num_sent, length)
 
     cdef void set_row(
-        self, int32_t name, int32_t first, const vector[int32_t]& blocks, int32_t unchanged
+        self, int32_t row_id, int32_t first, const vector[int32_t]& blocks, int32_t unchanged
     ) noexcept:
-        """Give a row `blocks` from index `first` on. It has those before `unchanged` already.
+        """Give a row `blocks` from index `first` on. Its ids before index `unchanged` stay.
 
         A launch must follow, since the last step's `csr_host` cannot be built after this.
         """
-        row = &self.rows[name]
+        row = &self.rows[row_id]
         ids = &self.ids[row.place]
         row.first, row.length = first, first + blocks.size()
         unchanged = min(max(unchanged, first), row.length)
-        row.num_applied = max(min(row.num_applied, unchanged), first)
+        row.num_sent = max(min(row.num_sent, unchanged), first)
         ids.resize(row.length)
         for i in range(unchanged, row.length):
             ids[0][i] = blocks[i - first]
@@ -188,7 +191,7 @@ cdef class BlockTable:
         return step
 
     cdef Step new_step(self, int64_t size, pad_rows, pad_tokens):
-        """A step of `size` rows that has only the padding asked for. `launch` fills in the rest."""
+        """A Step for `size` rows, with its padding checked and set. `launch` fills in the rest."""
         cdef Step step = Step.__new__(Step)
         step.table, step.buffers, step.num_rows, step.num_tokens = self, self.buffers, size, -1
         if pad_rows is not None:
@@ -212,16 +215,17 @@ cdef class BlockTable:
         try:
             self.committer = PyThread_get_thread_ident()
             self.pool.timeline.credit -= COMMIT_CREDIT
-            self.make_room(stream)
+            self.order_after_last(stream)
             return self.send(batch, step, stream)
         finally:
             self.committer = 0
             self.committing.unlock()
 
     cdef int wait_for_queue(self) except -1:
+        """Block while MAX_AHEAD commits are in flight."""
         return (<Event>self.in_flight[0]).join() if len(self.in_flight) >= MAX_AHEAD else 0
 
-    cdef int make_room(self, Stream stream) except -1:
+    cdef int order_after_last(self, Stream stream) except -1:
         """Order this commit after the last one, on whatever stream, and bound those in flight."""
         cdef Py_ssize_t finished = 0
         self.wait_for_queue()
@@ -232,12 +236,15 @@ cdef class BlockTable:
         return stream.follow(self.in_flight[-1]) if self.in_flight else 0
 
     cdef Event send(self, const vector[int32_t]* batch, Step step, Stream stream):
+        """Write the diff, and launch the kernel that applies it."""
+        # The grid covers the last step's rows too, so that those beyond this step are cleared.
         cdef int64_t grid = max(step.num_rows, self.shown_rows, 1), nbytes = LEAST_DIFF_BYTES
         cdef int64_t header_bytes = (grid + 1) * sizeof(BatchRow)
         cdef Totals totals = Totals(grid, 0, 0, 0)  # A guess at the ids, enough for decoding.
         cdef View diff = None
         cdef int64_t num_changed = 0
-        # Other threads and destructors may change rows during an allocation, so it comes first.
+        # Other threads and destructors may change rows during an allocation. So allocate first,
+        # then read the rows, and start again if their ids do not fit.
         while diff is None or header_bytes + totals.ids * 4 > nbytes:
             while header_bytes + totals.ids * 4 > nbytes:
                 nbytes *= 2  # Few sizes, so that the pool has one ready.
@@ -264,7 +271,7 @@ cdef class BlockTable:
             event = stream.submit(&command, self.written, (diff,))
         except BaseException:
             for i in range(self.max_rows):  # The device may not have got this diff.
-                self.rows[i].num_applied = self.rows[i].first
+                self.rows[i].num_sent = self.rows[i].first
             raise
         self.in_flight.append(event)
         self.shown_rows, self.shown_tokens = batch[0].size(), totals.tokens
@@ -276,8 +283,11 @@ cdef class BlockTable:
     cdef int64_t write_entries(
         self, BatchRow* entries, int64_t grid, const vector[int32_t]* batch, Totals* totals
     ) except -1:
-        """Check the batch and describe it, changing no row. Returns how many have new ids."""
-        cdef const int32_t* names = batch[0].data()
+        """Check the batch, and write the diff's entries. Returns how many rows have new ids.
+
+        No row's ids are marked as sent, so this may raise, or run again.
+        """
+        cdef const int32_t* row_ids = batch[0].data()
         cdef const int32_t* starts = batch[1].data()
         cdef const int32_t* counts = batch[2].data()
         cdef Row* rows = self.rows.data()
@@ -288,13 +298,13 @@ cdef class BlockTable:
         cdef uint32_t end, stamp = self.new_stamp()
         entries[0] = BatchRow(0, 0, 0, 0, 0, 0)
         for i in range(size):
-            row, start, count = &rows[names[i]], starts[i], counts[i]
-            length, fresh, end = row.length, row.length - row.num_applied, <uint32_t>start + count
+            row, start, count = &rows[row_ids[i]], starts[i], counts[i]
+            length, fresh, end = row.length, row.length - row.num_sent, <uint32_t>start + count
             if row.last_batch == stamp or end > length * block_size.value:
-                self.refuse_row(names[i], start, count, stamp)
+                self.refuse_row(row_ids[i], start, count, stamp)
             row.last_batch = stamp
             if fresh:
-                changed[num_changed] = names[i]
+                changed[num_changed] = row_ids[i]
                 num_changed += 1
                 ids += fresh
             tokens += count
@@ -314,22 +324,24 @@ cdef class BlockTable:
             self.num_batches = 1
         return self.num_batches
 
-    cdef int refuse_row(self, int32_t name, int64_t start, int64_t count, uint32_t stamp) except -1:
-        cdef Row row = self.rows[name]
+    cdef int refuse_row(
+        self, int32_t row_id, int64_t start, int64_t count, uint32_t stamp
+    ) except -1:
+        cdef Row row = self.rows[row_id]
         if row.last_batch == stamp:
-            raise ValueError(f"rows has {name} more than once")
+            raise ValueError(f"rows has {row_id} more than once")
         raise ValueError(
-            f"row {name} would reach {start + count} tokens (start {start} + count {count}), but "
+            f"row {row_id} would reach {start + count} tokens (start {start} + count {count}), but "
             f"its {row.length} blocks hold {row.length * self.block_size}"
         )
 
     cdef void write_ids(self, int32_t* ids, int64_t num_changed) noexcept:
         for i in range(num_changed):
             row = &self.rows[self.changed[i]]
-            fresh = row.length - row.num_applied
-            memcpy(ids, &self.ids[row.place][row.num_applied], fresh * sizeof(int32_t))
+            fresh = row.length - row.num_sent
+            memcpy(ids, &self.ids[row.place][row.num_sent], fresh * sizeof(int32_t))
             ids += fresh
-            row.num_applied = row.length
+            row.num_sent = row.length
 
     def _host_csr(self, Step step):
         """The CSR arrays as the kernel made them, whatever has been done to the rows since."""

@@ -19,11 +19,11 @@ VECTOR_BYTES = 16  # The least alignment on the device: the kernels' widest acce
 DISK_ALIGNMENT = 4096  # The disk reads straight into host memory that is aligned to this.
 
 GOOD_FILL = 0.97  # The share of a unit that every group should use.
-MOST_PADDING = 0.01  # What a better alignment may add to a unit.
-ENOUGH_UNITS_A_GROUP = 8  # With fewer, a group's one partly used unit wastes more than padding.
-MAX_LARGEST_BLOCKS = 64  # In a unit.
-# On the device every group's count of blocks must divide the unit. Giving up these shares of the
-# counts is tried, to make their common multiple small.
+MAX_PADDING = 0.01  # The share by which a better alignment may grow a unit.
+ENOUGH_UNITS_PER_GROUP = 8  # With fewer, a group's partly used unit wastes more than padding.
+MAX_LARGEST_BLOCKS = 64  # A unit holds at most this many blocks of the largest group.
+# On the device a unit's size is a multiple of every group's count of blocks in it. To keep that
+# common multiple small, the search tries lowering the counts by each of these shares.
 COUNT_LOSSES = 0, 0.01, 0.025, 0.1, 0.5, 1
 
 
@@ -45,7 +45,7 @@ class Units:
 
     @property
     def head_bytes(self) -> int:
-        """The memory before unit 0. The groups' null blocks all end where it does."""
+        """The bytes before unit 0. They hold the null blocks, which overlap and end at unit 0."""
         strides = (self.stride_bytes(g) * first for g, first in enumerate(self.first_block))
         return round_up(max(strides), ALIGNMENT)
 
@@ -82,7 +82,7 @@ def device_units(formats: Sequence[BlockFormat], first_block: Sequence[int], nby
 
     def units_of(counts: Sequence[int], sizes: Sequence[int], alignments: Sequence[int]) -> Units:
         step = math.lcm(*(n * each for n, each in zip(counts, alignments, strict=True)))
-        unit_bytes = round_up(_span(counts, sizes), step)
+        unit_bytes = round_up(_least_unit_bytes(counts, sizes), step)
         return Units(0, unit_bytes, tuple(counts), tuple(first_block)).filling(nbytes)
 
     def options(span: int) -> Iterator[Units]:
@@ -92,6 +92,7 @@ def device_units(formats: Sequence[BlockFormat], first_block: Sequence[int], nby
             )
 
     best = tight = _choose(sizes, options, nbytes)
+    # Raise each group's alignment to ALIGNMENT in turn, and keep that wherever it costs little.
     padded = list(sizes)
     for group, block_format in enumerate(formats):
         padded[group], alignments[group] = padded_block_bytes(block_format, ALIGNMENT), ALIGNMENT
@@ -108,7 +109,7 @@ def host_units(sizes: Sequence[int], nbytes: int) -> Units:
 
     def options(span: int) -> Iterator[Units]:
         counts = tuple(span // size for size in sizes)
-        yield Units(0, _span(counts, sizes), counts, (0,) * len(sizes)).filling(nbytes)
+        yield Units(0, _least_unit_bytes(counts, sizes), counts, (0,) * len(sizes)).filling(nbytes)
 
     tight = _choose(sizes, options, nbytes)
     aligned = replace(tight, unit_bytes=round_up(tight.unit_bytes, DISK_ALIGNMENT)).filling(nbytes)
@@ -122,47 +123,49 @@ def _choose(sizes: Sequence[int], options: Callable[[int], Iterator[Units]], nby
     largest block only while there are enough units.
     """
     groups = len(sizes)
-    enough = ENOUGH_UNITS_A_GROUP * groups
+    enough = ENOUGH_UNITS_PER_GROUP * groups
 
-    def around(least: int) -> list[Units]:
-        """A little more than `least` may hold another block of some group."""
+    def candidates(least: int) -> list[Units]:
+        """Units of `least` bytes rounded up to whole blocks, of each group in turn."""
         spans = sorted({round_up(least, size) for size in sizes})
         return [units for span in spans for units in options(span)]
 
-    def merit(units: Units) -> tuple[float, float, int]:
+    def score(units: Units) -> tuple[float, float, int]:
+        """The worst group's fill, less for too few units. Ties go to the smaller unit."""
         fills = _fills(units, sizes)
         return min(fills) * min(units.num_units, enough), sum(fills), -units.unit_bytes
 
-    smallest = around(max(sizes))
+    smallest = candidates(max(sizes))
     if not (fitting := [units for units in smallest if units.num_units >= groups]):
         least = min(replace(units, num_units=groups).nbytes for units in smallest)
         raise ValueError(
             f"{nbytes:,} bytes are too few for one block of each group, which takes {least:,}"
         )
-    best = max(fitting, key=merit)
+    best = max(fitting, key=score)
     for count in range(2, min(nbytes // (enough * max(sizes)), MAX_LARGEST_BLOCKS) + 1):
         if min(_fills(best, sizes)) >= GOOD_FILL:
             break
-        larger = (units for units in around(count * max(sizes)) if units.num_units >= enough)
-        best = max([best, *larger], key=merit)
+        larger = (units for units in candidates(count * max(sizes)) if units.num_units >= enough)
+        best = max([best, *larger], key=score)
     return best
 
 
 def _is_affordable(aligned: Units, tight: Units, sizes: Sequence[int]) -> bool:
-    """Whether padding `tight` to `aligned` costs little, and loses nothing that was achieved."""
+    """Whether padding `tight` to `aligned` costs little, and keeps a good fill and enough units."""
     was_good, is_good = (min(_fills(units, sizes)) >= GOOD_FILL for units in (tight, aligned))
     return (
-        aligned.unit_bytes < tight.unit_bytes * (1 + MOST_PADDING)
-        and aligned.num_units >= min(tight.num_units, ENOUGH_UNITS_A_GROUP * len(sizes))
+        aligned.unit_bytes < tight.unit_bytes * (1 + MAX_PADDING)
+        and aligned.num_units >= min(tight.num_units, ENOUGH_UNITS_PER_GROUP * len(sizes))
         and is_good == was_good
     )
 
 
-def _span(counts: Sequence[int], sizes: Sequence[int]) -> int:
+def _least_unit_bytes(counts: Sequence[int], sizes: Sequence[int]) -> int:
     return max(count * size for count, size in zip(counts, sizes, strict=True))
 
 
 def _fills(units: Units, sizes: Sequence[int]) -> list[float]:
+    """For each group, the share of a unit that its blocks use."""
     pairs = zip(units.blocks_per_unit, sizes, strict=True)
     return [count * size / units.unit_bytes for count, size in pairs]
 
@@ -170,7 +173,8 @@ def _fills(units: Units, sizes: Sequence[int]) -> list[float]:
 def _with_small_lcm(counts: Sequence[int], loss: float) -> list[int]:
     """The counts, each lowered by up to the share `loss` to have factors in common with others."""
     lowered, multiple = list(counts), 1
-    for group in sorted(range(len(counts)), key=counts.__getitem__):  # Small ones have less choice.
+    # Small counts go first, since they have the fewest choices.
+    for group in sorted(range(len(counts)), key=counts.__getitem__):
         slack = min(int(counts[group] * loss), counts[group] - 1)
         step = 1 << max(slack.bit_length() - 4, 0)  # So that there are at most 16 choices.
         choices = range(counts[group] // step * step, counts[group] - slack - 1, -step)

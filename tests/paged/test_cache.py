@@ -1,3 +1,5 @@
+"""Making and wrapping a PagedCache, and what a spec refuses."""
+
 from dataclasses import replace
 
 import ml_dtypes

@@ -1,3 +1,5 @@
+"""Conversion between float formats in `store` and `gather`, and fp8's static scales."""
+
 from dataclasses import replace
 
 import numpy as np

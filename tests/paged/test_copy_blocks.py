@@ -1,3 +1,5 @@
+"""`copy_blocks`: whole blocks, within one cache."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

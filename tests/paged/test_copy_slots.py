@@ -1,3 +1,5 @@
+"""`copy_slots`: single tokens, as if every source were read first."""
+
 import gc
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""How a CachePool cuts its memory, and the caches that are views of it."""
+
 import gc
 import re
 import weakref

@@ -150,7 +150,7 @@ def test_common_shapes_equal_the_reference(dev, page_type, dtype, width, rotated
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize("tokens", [250, 990])
 def test_large_launches_equal_the_reference(dev, dtype, tokens):
-    """In these a lane takes two heads, and then four."""
+    """A lane takes two heads in the smaller launch, and four in the larger."""
     spec, weight = kv.CacheSpec(1, 5, 128, 16, dtype), normal(128)
     options = {"k_scale": [[1, 2, 3, 4, 5]]} if dtype in FP8 else {}
     slots = np.random.default_rng(0).permutation(62 * 16)[:tokens]
@@ -162,7 +162,7 @@ def test_large_launches_equal_the_reference(dev, dtype, tokens):
     ("dtype", "rotated", "interleaved"), [("bfloat16", 128, False), ("float16", 64, True)]
 )
 def test_a_launch_without_a_norm_equals_the_reference(dev, dtype, rotated, interleaved):
-    """From this size on it has a kernel of its own."""
+    """From this many tokens on, rope_raw.cu takes the launch."""
     spec, slots = kv.CacheSpec(1, 5, 128, 16, dtype), [*range(95, 10, -1), -1]
     arguments = *projections(len(slots), spec, 15, dtype), slots, angle_table(rotated), np.asarray
     check_against_the_reference(dev, (spec, 6, {}), *arguments, interleaved=interleaved)

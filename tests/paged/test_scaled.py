@@ -75,7 +75,7 @@ def test_store_and_gather_equal_the_reference(dev, made, data):
 @each_kind
 @pytest.mark.parametrize(("tokens", "heads"), [(620, 5), (1762, 7)])
 def test_large_stores_equal_the_reference(dev, kind, tokens, heads):
-    """In these a lane takes two heads, and then four."""
+    """A lane takes two heads in the smaller launch, and four in the larger."""
     cache, model = cache_pair(dev, scaled_spec(kind, 128, heads), tokens // 4 + 2)
     k, v = normal((2, tokens, heads, 128))
     slots = np.random.default_rng(0).permutation(tokens + 3)[:tokens]

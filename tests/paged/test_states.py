@@ -1,3 +1,5 @@
+"""StateSpec and StateCache, and moving states as blocks."""
+
 import pickle
 from dataclasses import replace
 

@@ -1,3 +1,5 @@
+"""`store` and `gather`: results, bad input, and the lifetime of operands."""
+
 import gc
 import weakref
 from dataclasses import replace

@@ -1,3 +1,5 @@
+"""A BlockTable's steps, against the NumPy reference."""
+
 import threading
 import time
 import weakref
@@ -118,7 +120,7 @@ class TableMachine(RuleBasedStateMachine):
 
     @rule()
     def read_csr_host(self):
-        """It is the last commit's, whatever has happened to the rows since."""
+        """`csr_host` is that of the last commit, whatever has happened to the rows since."""
         if self.unread:
             step, expected = self.unread
             for ours, theirs in zip(step.csr_host, expected.csr_host, strict=True):
