@@ -52,7 +52,7 @@ inline Divisor make_divisor(uint32_t value) {
 }
 #endif
 
-// Where kernels leave word of the input that they skipped. Each field is zero until then.
+// Where kernels report bad input that they skipped. A field is zero while there has been none.
 struct Faults {
   int64_t slot;      // A slot out of range; never 0, which every cache has.
   int64_t block;     // A block id out of range, likewise.
@@ -86,7 +86,7 @@ struct RowArgs {
   uint32_t num_vectors;
   Divisor block_size;
   Divisor token_vectors;
-  Divisor head_vectors;  // Of the wider part.
+  Divisor head_vectors;  // Of the wider of K and V.
   uint32_t vector_elements;  // Bytes, if the formats are RAW.
   uint32_t row_format;
   uint32_t cache_format;
@@ -97,13 +97,14 @@ struct PageStrides {
   int64_t inner_bytes;
 };
 
-// The K or the V of one layer. A page is `outer` by `inner` contiguous runs of vectors.
+// One array of a layer, such as its K. A page is `outer` by `inner` contiguous runs of vectors:
+// a run is a head, and the two axes are tokens and heads, in the order that they have in memory.
 struct Plane {
   char* base;
   int64_t page_stride_bytes;
   PageStrides strides;
   int64_t host_offset_bytes;  // Within a block of a host cache, where a page is [N, H, D].
-  PageStrides host_strides;
+  PageStrides host_strides;   // Of the same two axes, in a host cache's page.
   int64_t packed_offset_bytes;  // Likewise, within a packed block's body.
   int64_t token_stride_bytes;
   int64_t head_stride_bytes;
@@ -123,7 +124,7 @@ struct IdArray {
 #define WARP_LANES 32
 #define WARP_BITS 5
 #define BLOCK_TOKENS 4      // The tokens of a thread block, in the kernels that take HeadArgs.
-#define MAX_HEAD_DIM 512    // The widest head that they take.
+#define MAX_HEAD_DIM 512    // The widest head that those kernels take.
 #define LANE_ELEMENTS 8     // What a lane holds of a head in registers: two quads.
 #define NVFP4_GROUP 16      // The elements that share a scale.
 
@@ -137,8 +138,8 @@ struct Pages {
   int64_t page_gap_bytes;  // The page stride, less block_size token strides.
 };
 
-// Q, K or V in a kernel that works on whole heads. What only quantised pages need comes last, here
-// and in HeadArgs, since each 64 bytes of arguments that a warp reads cost it a cache miss.
+// Q, K or V in a kernel that works on whole heads. The fields that only quantised pages need come
+// last, here and in HeadArgs, since each 64 bytes of arguments that a warp reads cost a cache miss.
 struct HeadPart {
   char* rows;
   int64_t row_token_stride_bytes;
@@ -171,10 +172,10 @@ struct HeadArgs {
   float eps;
   float inverse_width;  // Of the heads that are normalised.
   uint32_t row_format;
-  uint32_t cache_format;     // RAW if it is the rows'.
+  uint32_t cache_format;     // RAW if the pages have the rows' format.
   uint32_t vector_elements;  // What a lane of a gather moves at once: 4 or 1.
   Faults* faults;
-  HeadPart parts[3];  // By PartKind. One that the call lacks has no warps.
+  HeadPart parts[3];  // By PartKind. A part that the call lacks has no heads, and so no warps.
 };
 
 // Vectors of a page that a thread has in flight.
@@ -197,7 +198,7 @@ struct CopyBlocksArgs {
   uint32_t num_blocks;
   uint32_t null_block;
   uint32_t vector_bytes;
-  // Checked by the host. Not in memory: their upload would queue behind other transfers' copies.
+  // Checked by the host. They are arguments, since an upload would queue behind transfers' copies.
   BlockPair listed[MAX_LISTED_PAIRS];
 };
 
@@ -232,7 +233,7 @@ inline uint32_t packed_body_bytes(uint32_t values) {
   return tile_head_bytes(values) + padded_values(values) / 2 * 3;
 }
 
-// Where the tiles that do not pack keep what their body has no room for.
+// Mapped host memory for the high nibbles of raw tiles, for which a packed body has no room.
 struct Spill {
   char* address;
   int64_t nbytes;
@@ -242,11 +243,11 @@ struct Spill {
 
 // What a launch needs if its blocks are pieces of a session's parcel.
 struct ParcelArgs {
-  uint64_t* sum;  // Null if they are not.
+  uint64_t* sum;  // The running checksum. Null if the launch is not for a parcel.
   uint32_t seed;
   uint32_t first_piece;  // Where the launch starts in the parcel.
   uint32_t first_plane;
-  uint32_t short_piece;  // The one in which the request ends, after `short_tokens`; or 2^32 - 1.
+  uint32_t short_piece;  // The piece in which the request ends, after `short_tokens`; or 2^32 - 1.
   uint32_t short_tokens;
 };
 
@@ -265,22 +266,24 @@ struct StageBlocksArgs {
   uint32_t spill_step;  // 1, or 0 if the blocks share a spill.
   uint32_t vector_bytes;
   uint32_t to_cache;
-  uint32_t piece_tokens;  // The planes' pages may be pieces of the cache's,
-  Divisor pieces;         // this many to each, and `blocks` then counts pieces.
+  // For a parcel, each block of the cache is cut into `pieces` of `piece_tokens` tokens. The planes
+  // then describe one piece, and `blocks` holds ids of pieces. Otherwise a block is one piece.
+  uint32_t piece_tokens;
+  Divisor pieces;
   ParcelArgs parcel;
-  // Here and not in memory: their upload would queue behind other transfers' copies.
+  // The ids are arguments, since an upload would queue behind other transfers' copies.
   uint32_t blocks[MAX_STAGED_BLOCKS];
 };
 
 // A commit's diff is an entry of zeros, one of these for each row of the batch, and then the rows'
-// new block ids. The last three are running totals, so a row's share starts where the last ends.
+// new block ids. The `_end` fields are running totals: a row starts where the entry before it ends.
 struct BatchRow {
-  int32_t place;  // Where the device's table keeps it.
+  int32_t place;  // The row's index in the device's table.
   int32_t num_blocks;
   int32_t start;
-  int32_t ids_end;  // Its ids in the diff are its last ones. The device has the others.
+  int32_t ids_end;  // The diff has the row's last ids. The device has the earlier ones.
   int32_t tokens_end;
-  int32_t indices_end;  // Its indices are its last covered blocks. Any before have left a window.
+  int32_t indices_end;  // CSR indices: the blocks up to seq_len, less any that left a window.
 };
 
 struct CommitArgs {

@@ -1,7 +1,7 @@
-// Applies a block table's diff and writes the batch's arrays, a thread block a batch row.
+// Applies a block table's diff, and writes a step's arrays. Each thread block takes one batch row.
 #include "platform.cuh"
 
-// Calls `use(i, ids[i])` for each i below `count`, with several loads in flight a thread.
+// Calls `use(i, ids[i])` for each i below `count`, with several loads in flight per thread.
 template <class Use>
 INLINE void for_each_id(const int32_t* ids, int32_t count, Use use) {
   constexpr int kUnroll = 4;
@@ -23,7 +23,8 @@ INLINE void for_each_id(const int32_t* ids, int32_t count, Use use) {
 KERNEL(commit, CommitArgs) {
   wait_for_producer();
 
-  // The diff is in host memory, where every read crosses the link, so a block reads it once.
+  // The diff is in host memory, where every read crosses the link, so the row's entry and the
+  // one before it are read once, into shared memory.
   __shared__ BatchRow entries[2];
   const int32_t num_stale = args.num_shown[blockIdx.x];
   if (threadIdx.x < 2 * sizeof(BatchRow) / sizeof(int32_t)) {
@@ -38,6 +39,7 @@ KERNEL(commit, CommitArgs) {
               [&](int32_t i, int32_t id) { blocks[row.num_blocks - num_ids + i] = id; });
   __syncthreads();
 
+  // The step covers the row's blocks up to seq_len. Those before `first` have left a window.
   const int32_t num_covered = row.indices_end - before.indices_end;
   const int32_t count = row.tokens_end - before.tokens_end, block_size = args.block_size.value;
   const uint32_t seq_len = row.start + count;

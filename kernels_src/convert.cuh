@@ -29,7 +29,8 @@ INLINE uint32_t narrow(float x) {
   return (code < kTop ? code : kTop) | __float_as_uint(x) >> 31 << (kBits - 1);
 }
 
-// The inverse, for finite codes: placed in a float32, a code is off by a power of two.
+// The inverse of `narrow`, for finite codes. Shifted into a float32, a code has its value but for
+// the exponent's bias, which one multiplication corrects.
 template <int kBits, int kMantissa>
 INLINE float widen_finite(uint32_t code) {
   constexpr int kBias = (1 << (kBits - kMantissa - 2)) - 1;
@@ -83,9 +84,9 @@ INLINE uint32_t narrow_pair(float low, float high, uint32_t format) {
 #endif
 }
 
-// IEEE division, wherever no step comes near underflow. div.rn and rcp.rn would branch to a slow
-// path for those cases, and div.rn would refine the reciprocal anew for each element. These are
-// their other steps. An infinite divisor gives 0 or NaN.
+// The fast paths of rcp.rn and div.rn, which give IEEE results wherever no step comes near
+// underflow. The instructions themselves would add a branch to a slow path, and div.rn would refine
+// the reciprocal anew for each element. An infinite divisor gives 0 or NaN.
 #ifdef __CUDA_ARCH__
 INLINE float reciprocal(float divisor) {
   float rough;
@@ -152,7 +153,7 @@ struct Floats {
   }
 };
 
-// Values as a page of floats holds them. `scale` is for fp8.
+// Converts values to a page's float format. Only fp8 is divided by `scale`.
 INLINE Vector encode(Floats values, uint32_t format, float scale) {
   if (is_fp8(format)) values.divide(scale);
   return values.to(format);

@@ -23,7 +23,7 @@ KERNEL(copy_slots, CopySlotsArgs) {
     const uint32_t first_column = task % args.plane_tasks * args.task_columns.value;
 #pragma unroll 1
     for (int writing = 0; writing < 2; ++writing) {
-      // A thread writes only what it has held itself, so the next task needs no barrier.
+      // Each thread uses only its own entries of `held`, so no barrier is needed between tasks.
       if (writing) __syncthreads();
 #pragma unroll 1
       for (uint32_t i = threadIdx.x; i < task_vectors; i += blockDim.x) {

@@ -10,7 +10,8 @@ INLINE uint32_t wide_format(uint32_t format) {
   return format == FLOAT32 ? FLOAT32 : format == FLOAT16 ? FLOAT16 : BFLOAT16;
 }
 
-// A thread's share. It takes `lane_heads` heads from `head` on, as far as the part has any.
+// A thread's share of the work: `lane_heads` heads from `head` on, `head_step` apart. The caller
+// skips any that are past the part's last head.
 struct Share {
   uint32_t token, kind, head, head_step;
   uint32_t lane;  // Among the lanes of its head.
@@ -41,7 +42,7 @@ INLINE int64_t slot_offset(const Pages& pages, uint32_t slot, uint32_t page) {
   return slot * pages.token_stride_bytes + page * pages.page_gap_bytes;
 }
 
-// Where a token is stored, and whether.
+// A token's slot and position, and whether they allow it to be stored.
 struct Destination {
   Index position, slot;
 
@@ -55,7 +56,7 @@ struct Destination {
     return has_slot(args) & position.below(args.num_positions);
   }
 
-  // Says why an unwanted token was skipped, unless it is padding, whose position may be anything.
+  // Reports the bad slot or position of a skipped token. Padding may have any position.
   INLINE void report(const HeadArgs& args) const {
     slot.report(args.num_slots, &args.faults->slot);
     if (has_slot(args)) args.faults->position = position.value();
@@ -81,7 +82,7 @@ struct StaticScales {
     v = read(args.parts[VALUES]);
   }
 
-  // The scale of `kind`, or else a bad one.
+  // The scale of `kind`. If the other scale is bad, returns that one, so that both parts skip.
   INLINE float of(uint32_t kind) const {
     const float own = kind == KEYS ? k : v, other = kind == KEYS ? v : k;
     return is_scale(other) ? own : other;
@@ -89,7 +90,7 @@ struct StaticScales {
 };
 
 // Combines each of `x` over 2^bits neighbouring lanes, all of which get the same result.
-// A spare exchange costs less than a branch around it, so there are always `kMaxBits`.
+// A needless exchange costs less than a branch around it, so there are always `kMaxBits` of them.
 template <int kMaxBits = WARP_BITS, int kCount, class Combine>
 INLINE void reduce(float (&x)[kCount], uint32_t bits, Combine combine) {
 #pragma unroll

@@ -1,6 +1,6 @@
 // Runs the kernels on the host, one thread block at a time. A block's threads are fibers that take
 // turns from one barrier to the next.
-#undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
+#undef _FORTIFY_SOURCE  // A fortified longjmp refuses to jump to another stack.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -74,7 +74,8 @@ bool start(unsigned thread) {
   return resume(thread);
 }
 
-// Every other block takes its threads backwards, so that either order shows a missing barrier.
+// Every other thread block runs its threads backwards, so that tests catch a missing barrier
+// whichever order it depends on.
 void run_block() {
   const bool backwards = (blockIdx.x + blockIdx.y + blockIdx.z) % 2;
   const auto thread = [&](unsigned turn) { return backwards ? blockDim.x - 1 - turn : turn; };

@@ -1,8 +1,8 @@
 // stage_blocks for packed bfloat16. A thread block takes one tile of a page, and a thread takes
 // groups of 8 values. docs/internals/formats.md has the format.
 //
-// The link hides these kernels' time, but not the driver's compiling them. So they are kept short:
-// one kernel serves every vector width.
+// These kernels run while the link copies, so their speed matters less than the time that the
+// driver takes to compile them. So they are kept short: one kernel serves every vector width.
 #include "pages.cuh"
 #include "parcels.cuh"
 
@@ -80,7 +80,7 @@ INLINE uint32_t nibble(uint32_t word, int j) { return word >> j * 4 & 15; }
 
 INLINE Vector one_word(uint32_t word) { return {{word}}; }
 
-// The sign and the mantissa of two values, a byte each.
+// The "rests" of two values: a byte each, of the sign and the mantissa.
 INLINE uint32_t rests_of(uint32_t pair) {
   const uint32_t spread = (pair & 0x007f007f) | (pair >> 8 & 0x00800080);
   return (spread | spread >> 8) & 0xffff;
@@ -110,7 +110,8 @@ KERNEL(pack_blocks, StageBlocksArgs) {
   __syncthreads();
 
   largest = top;
-  // Nibbles of each value: its exponent's halves, its code, and 1 if it is an exception.
+  // A nibble for each value: the halves of its exponent, its code, and 1 if it is an exception.
+  // `own` counts this thread's exceptions.
   uint32_t lows[TILE_UNROLL], highs[TILE_UNROLL], codes[TILE_UNROLL], missed[TILE_UNROLL], own = 0;
   FOR_EACH_GROUP(i) {
     lows[i] = highs[i] = codes[i] = missed[i] = 0;
@@ -177,7 +178,7 @@ KERNEL(unpack_blocks, StageBlocksArgs) {
   Spill spill = {};
   if (raw) spill = args.spills[blockIdx.x * args.spill_step];
 
-  // `whole` marks the values whose code is the low half of an exponent, and `highs` the other.
+  // `whole` marks the values whose code is the low half of their exponent. `highs` has the rest.
   uint32_t codes[TILE_UNROLL], highs[TILE_UNROLL], whole[TILE_UNROLL];
   Vector rests[TILE_UNROLL];
   FOR_EACH_GROUP(i) {

@@ -1,8 +1,9 @@
-// Copying one page of a plane. The grid is blocks by planes by pieces of a page.
+// Copying one page of a plane. The grid's x is the block, y the plane, and z a part of the page.
 #pragma once
 
 #include "platform.cuh"
 
+// The cache's page for this thread block, or for a parcel its piece of a page.
 INLINE char* staged_page(const StageBlocksArgs& args, const Plane& plane) {
   const uint32_t piece = args.blocks[blockIdx.x];
   return plane.base + piece / args.pieces * plane.page_stride_bytes +
@@ -13,8 +14,8 @@ struct KeepVectors {
   INLINE void operator()(Vector&, uint32_t) const {}
 };
 
-// Without a source, it reads nothing and writes zeros. `edit` gets each vector on its way, with its
-// offset in a host cache's page.
+// Without `has_source`, this reads nothing and writes zeros. `edit` may change each vector before
+// it is written, and is told the vector's offset in a host cache's page.
 template <class Edit = KeepVectors>
 INLINE void copy_page(const Plane& plane, const char* from, PageStrides from_strides, char* to,
                       PageStrides to_strides, int bytes, bool has_source = true, Edit edit = {}) {

@@ -2,8 +2,8 @@
 // request's end, and sums the KV as it leaves the sender's cache or enters the receiver's.
 //
 // The checksum is a sum of 32-bit words, each times an odd factor that depends on the parcel's seed
-// and the word's place in it. A sum has no order, and a word's bytes may be added one by one. So
-// both ends get the same number, whatever their layouts and vector widths, packed or not.
+// and the word's place in the parcel. Words may be added in any order, and a word's bytes one by
+// one. So both ends get the same number, whatever their layouts and vector widths, packed or not.
 #pragma once
 
 #include "platform.cuh"
@@ -13,7 +13,7 @@ INLINE uint32_t scramble(uint32_t x) {
   return x ^ x >> 15;
 }
 
-// One thread's share of a page, whose bytes are numbered as they lie outside the GPU.
+// One thread's share of a page's checksum. Offsets count bytes as the page lies outside the GPU.
 struct PageChecksum {
   uint32_t key, kept_bytes;
   uint64_t sum = 0;
@@ -27,7 +27,7 @@ struct PageChecksum {
     kept_bytes = kept_bytes / args.piece_tokens * parcel.short_tokens;
   }
 
-  // Zeros for those of a vector's bytes that lie past the request's end.
+  // Zeroes the vector's bytes that lie past the request's end.
   INLINE void blank(Vector& v, uint32_t offset) const {
     if (offset + sizeof(Vector) <= kept_bytes) return;
 #pragma unroll
@@ -37,7 +37,7 @@ struct PageChecksum {
     }
   }
 
-  // The bytes that a narrow vector lacks are zeros.
+  // A vector of under 16 bytes is padded with zeros, which add nothing.
   INLINE void add(const Vector& v, uint32_t offset) {
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {

@@ -34,12 +34,13 @@ INLINE void release_consumer() {
 #endif
 }
 
-// Ends the thread if `pointer` is null, and has it worked out by now. ptxas would otherwise move
-// the wait above all arithmetic that it does not depend on, and so put that on the critical path.
+// Ends the thread if `pointer` is null, which forces `pointer` to be computed by this point. ptxas
+// would otherwise move the wait above that arithmetic, and so put it on the critical path.
 #define EXIT_IF_NULL(pointer) \
   asm volatile("{ .reg .pred none; setp.eq.u64 none, %0, 0; @none exit; }" ::"l"(pointer))
 
-// Hides how an address was made. The compiler would otherwise redo its sums after a later one.
+// Hides how an address was computed, so that the compiler cannot put off that arithmetic until a
+// later offset is added.
 INLINE const char* opaque(const char* address) {
   asm volatile("" : "+l"(address));
   return address;
@@ -57,7 +58,7 @@ INLINE const char* opaque(const char* address) {
 #define LOAD_ORDER ""
 #endif
 
-// Zeros, unless `wanted`.
+// Loads `bytes` bytes. If not `wanted`, it touches no memory and returns zeros.
 INLINE Vector load(const void* address, int bytes, uint32_t wanted = true) {
   Vector v = {};
   uint32_t* w = v.word;
@@ -73,8 +74,8 @@ INLINE Vector load(const void* address, int bytes, uint32_t wanted = true) {
   return v;
 }
 
-// Whole vectors are streamed, so that they displace less of what the caches hold. Half vectors are
-// if `streamed`.
+// Stores `bytes` bytes, if `wanted`. Stores of 16 bytes are not allocated in L1, so that they
+// displace less of it. Stores of 8 bytes do the same if `streamed`.
 INLINE void save(void* address, Vector v, int bytes, uint32_t wanted = true,
                  bool streamed = false) {
   const uint32_t* w = v.word;
@@ -117,7 +118,7 @@ INLINE uint32_t choose(uint32_t condition, uint32_t a, uint32_t b) {
   return a;
 }
 
-// Unlike fmaxf, NaN if either is.
+// Unlike fmaxf, returns NaN if either operand is NaN.
 INLINE float max_or_nan(float a, float b) {
   float larger;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
@@ -130,7 +131,7 @@ INLINE uint32_t operator/(uint32_t n, const Divisor& d) { return divide(n, d); }
 
 INLINE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
 
-// For EXIT_IF_NULL to have several addresses and numbers worked out.
+// Combines several addresses and numbers, so that one EXIT_IF_NULL forces them all to be computed.
 template <class... Values>
 INLINE uint64_t bits_of(Values... values) {
   return (uint64_t(values) | ...);

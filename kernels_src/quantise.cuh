@@ -1,6 +1,6 @@
 // The arithmetic of scaled pages: a scale from a largest magnitude, codes from values, and back.
-// It is exact, so a product that is rounded before a sum is written with __fmul_rn, which the
-// compiler never fuses.
+// The GPU and the host must give the same bits. So a product that is to be rounded before a sum is
+// written with __fmul_rn, which the compiler never fuses.
 #pragma once
 
 #include "convert.cuh"
@@ -16,8 +16,8 @@ INLINE float largest_magnitude(const Floats& x) {
                     max_or_nan(fabsf(x.at[2]), fabsf(x.at[3])));
 }
 
-// The scale of one token's head. An infinity or a NaN in the head makes the scale so too, and every
-// code zero, so that the whole head reads as NaN.
+// The scale of one token's head. An infinity or a NaN in the head makes the scale infinite or NaN,
+// and every code zero, so that the whole head reads as NaN.
 struct TokenScale {
   float value, inverse;
 

@@ -4,7 +4,7 @@
 #include "convert.cuh"
 
 // What a vector holds, on the caller's side and in the cache, and how wide a slot is. A kernel that
-// passes constants is specialised for them; one that passes its arguments takes anything.
+// builds its Codec from constants is specialised for them. With `any_codec` it takes anything.
 struct Codec {
   uint32_t elements, row_format, cache_format, slot_bytes;
 
@@ -64,7 +64,7 @@ struct Thread {
   KERNEL(name##_4, RowArgs) { operation(args, Codec{__VA_ARGS__, 4}); } \
   KERNEL(name##_8, RowArgs) { operation(args, Codec{__VA_ARGS__, 8}); }
 
-// Says why a row was skipped, unless it is padding.
+// Reports the bad slot or scale for which a row was skipped. Padding is not a fault.
 INLINE void report(const RowArgs& args, Index slot, float k_scale, float v_scale) {
   slot.report(args.num_slots, &args.faults->slot);
   report_scale(is_scale(k_scale) ? v_scale : k_scale, args.faults);

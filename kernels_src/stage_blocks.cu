@@ -32,7 +32,7 @@ KERNEL(stage_blocks_any, StageBlocksArgs) {
 KERNEL(stage_parcel_16, StageBlocksArgs) { stage_parcel(args, 16); }
 KERNEL(stage_parcel_any, StageBlocksArgs) { stage_parcel(args, args.vector_bytes); }
 
-// A kernel and not a copy, which would queue behind the Mover's.
+// Reports a parcel's checksum, and zeroes the sum. A copy would queue behind the Movers' copies.
 KERNEL(report_checksum, ReportChecksumArgs) {
   *args.report = *args.sum;
   *args.sum = 0;

@@ -5,7 +5,7 @@ INLINE void store(const RowArgs& args, Codec codec) {
   const Thread at(args, codec);
   EXIT_IF_NULL(at.slot);
   wait_for_producer();
-  release_consumer();  // Any later is slower.
+  release_consumer();  // Releasing it any later is slower.
 
   // Every load is issued before any is used, so a small store costs one trip to memory. Leaving
   // early on a bad slot would let ptxas move the rows' loads behind the slot's.

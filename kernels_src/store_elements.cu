@@ -2,8 +2,8 @@
 // holds one head in shared memory, and moves it an element at a time.
 #include "heads.cuh"
 
-// A head's elements, in the rows' format. So every write rounds, and what is not written keeps its
-// bits.
+// A head in shared memory. It is held in the rows' format, so every `set` rounds as a separate
+// kernel would, and an element that is never set keeps its bits.
 struct HeldHead {
   uint32_t* bits;
   uint32_t format, width, lane;

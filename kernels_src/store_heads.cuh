@@ -20,7 +20,7 @@ struct Quads {
 };
 
 // Where a lane's quads are in a head, counted in quads. If `split` they are the two sides of its
-// pairs. Otherwise they are neighbours, which move as one vector. That needs 16-bit rows.
+// PairColumns. Otherwise they are neighbours, and move as one vector, which needs 16-bit rows.
 struct QuadColumns {
   uint32_t low, high;
   bool split, active;
@@ -116,11 +116,11 @@ struct Norm {
   }
 };
 
-// The angles of a lane's four pairs, which serve all its heads. Each vector has two.
+// The angles of a lane's four pairs, which serve all its heads. Each Vector holds two angles.
 struct Rope {
   const char *cosines[2], *sines[2];  // At position 0.
   Vector cosine[2], sine[2];
-  bool rotates[2];  // The low quad, and the high one.
+  bool rotates[2];  // Whether the low quad is rotated, and the high one.
 
   INLINE Rope(const HeadArgs& args, const HeadPart& part, QuadColumns columns) {
 #pragma unroll
@@ -182,7 +182,7 @@ INLINE void write_encoded(const HeadArgs& args, QuadColumns columns, const Quads
     values.write({scale.codes(low, format), scale.codes(high, format)}, 4, wanted);
     save(scales, {__float_as_uint(scale.value)}, 4, wanted & (columns.low == 0));
   } else if (format == NVFP4) {
-    // A group is the same quad of four lanes, or if quads are neighbours both of two lanes.
+    // A group of 16 is one quad from each of four lanes if `split`, or else both quads of two.
     const bool split = columns.split, leads = wanted & (columns.low % 4 == 0);
     const GroupScale first(split ? max_over_lanes<2>(low_largest) : max_over_lanes<1>(largest),
                            static_scale);
@@ -202,7 +202,7 @@ template <int kHeads>
 INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
                         uint32_t cache_format, bool may_normalise = true) {
   // A plain store works out its addresses while its producer runs. A rotation starts only as its
-  // producer ends, so it asks for the position first, and works them out while that comes.
+  // producer ends, so it loads the position first, and works out its addresses during that load.
   const Share share(args, kHeads);
   Index position;
   if (rotates) {
@@ -227,7 +227,7 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
     EXIT_IF_NULL(share.token < args.num_tokens ? bits_of(slot, row.low, row.high) : 0);
     wait_for_producer();
     release_consumer();
-    position = Index(args.slots, slot);  // Its slot passes for a position.
+    position = Index(args.slots, slot);  // With no positions, the slot stands in for one.
   }
 
   // The first trip to memory fetches all but the angles, which need the position.
@@ -250,7 +250,7 @@ INLINE void store_heads(const HeadArgs& args, bool rotates, uint32_t row_format,
     rope.load_angles(args, to.position);
   }
 
-  // All that needs no angle is done while they come.
+  // Work that needs no angle goes here, while the angles load.
   if (!in_whole_warp(to.is_wanted(args))) return to.report(args);
   values.advance(slot_offset(part.values, is_query ? share.token : to.slot.low, to.page(args)));
   scales += slot_offset(part.scales, to.slot.low, to.page(args));
