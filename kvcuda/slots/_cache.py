@@ -126,7 +126,8 @@ class SlotCache(SlotCacheOps):
             while len(self._wanted) > room:
                 self._wanted.popitem(last=False)
             while self._num_prefetchers < min(len(self._wanted), max(self._num_threads // 2, 1)):
-                self._start(self._prefetch_wanted)
+                if not self._start(self._prefetch_wanted):
+                    break
                 self._num_prefetchers += 1
 
     def pin(self, keys: Iterable[Hashable]) -> None:
@@ -363,8 +364,9 @@ class SlotCache(SlotCacheOps):
         refs.set_keys([key])
         return load
 
-    def _start(self, work: Callable[[], None]) -> None:
-        self._threads.offer(Task(work))  # If it is refused, leases load for themselves.
+    def _start(self, work: Callable[[], None]) -> bool:
+        """Run `work` in the background. False if no thread can, and leases then run the loads."""
+        return self._threads.offer(Task(work))
 
     def _finish(self, placement: Placement) -> list[Event]:
         """Run a placement's loads, and return the events of their copies."""

@@ -105,7 +105,7 @@ class SharedTier:
     def start_load(
         self, keys: Sequence[bytes], buffers: Buffers, release: Callable[[], None]
     ) -> StoreCall[list[int]]:
-        """May raise StoreDown. Otherwise it calls `release` once the store has left the buffers."""
+        """Calls `release` once the store is done with `buffers`, or before raising StoreDown."""
 
         def load() -> list[int]:
             try:
@@ -114,7 +114,11 @@ class SharedTier:
             finally:
                 release()
 
-        return self.caller.start(load)
+        try:
+            return self.caller.start(load)
+        except StoreDown:
+            release()
+            raise
 
     def finish_load(self, call: StoreCall[list[int]]) -> list[int]:
         """The sizes of the values, with -1 for a miss. May raise StoreDown."""

@@ -104,7 +104,7 @@ class StoreWriter:
             if not self._thread.offer(Task(self._run)):
                 self._waiting = Backlog()
                 self._finish(backlog)
-                self._warn("the main thread has returned")
+                self._warn("the main thread has returned, or no thread can be started")
 
     def hold(self, refs: BlockRefs) -> None:
         """Keep blocks of the host tier until they are written. Call it before `add`."""
@@ -156,7 +156,7 @@ class StoreWriter:
                 self._hurry()
         if self._thread.offer(last := Task(lambda: None)):
             last.wait()
-        else:  # It takes no more tasks, but may be finishing those that it has.
+        elif self._thread.num_unfinished:  # It is closed or exiting, and finishing its last tasks.
             self._thread.close()
 
     def close(self) -> None:

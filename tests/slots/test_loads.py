@@ -12,6 +12,7 @@ from kvcuda.slots import _tier
 from kvcuda.testing import hold
 
 from ..helpers import assert_same
+from ..stores.helpers import refusing_threads
 from .helpers import (
     MIB,
     PATIENCE,
@@ -262,6 +263,14 @@ def test_prefetching_goes_on_after_a_load_that_raises(s, make, source, error):
     prefetched(cache, ["b"])
     assert resident(cache, "ab") == "b"
     assert_all_usable(cache, s)
+
+
+def test_prefetching_resumes_after_no_thread_could_be_started(make):
+    cache = make(4, load_threads=2)
+    with refusing_threads():
+        cache.prefetch(["a"])
+    cache.prefetch(["b"])
+    eventually(lambda: "b" in cache)
 
 
 # The host tier

@@ -2,7 +2,9 @@ import hashlib
 import os
 import resource
 import sqlite3
+import threading
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -84,6 +86,12 @@ def limited(which, limit):
         yield
     finally:
         resource.setrlimit(which, before)
+
+
+def refusing_threads():
+    """A patch under which no thread starts, as in a process that has too many."""
+    error = RuntimeError("can't start new thread")
+    return mock.patch.object(threading.Thread, "start", side_effect=error)
 
 
 def before_call(patch, name, nth, action):
