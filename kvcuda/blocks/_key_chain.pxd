@@ -4,9 +4,9 @@ from libc.stdint cimport int64_t, uint64_t
 
 cdef class KeyChain:
     cdef readonly list keys
-    cdef readonly array.array tags  # What the policy knows each key by.
-    cdef readonly KeyChain whole  # After `only`: the chain that its key is from,
-    cdef readonly int64_t offset  # and its position there.
+    cdef readonly array.array tags  # By key: the hash by which the eviction policy knows it.
+    cdef readonly KeyChain whole  # For a result of `only`, the chain that its key is from.
+    cdef readonly int64_t offset  # The key's position in `whole`.
 
     cpdef KeyChain only(self, int64_t at)
 

@@ -12,10 +12,10 @@ cdef class BlockRefs
 
 
 cdef struct BlockEntry:
-    uint64_t tag  # What the policy knows its key by. It is the same in every process.
-    int32_t references  # The BlockRefs that list it, and its children that are referenced.
-    int32_t holders  # The BlockRefs that `collect_released` has not seen released.
-    int32_t parent, first_child, next_sibling, last_sibling  # -1 for none.
+    uint64_t tag  # The hash by which the policy knows the key. The same in every process.
+    int32_t references  # The BlockRefs that list the block, plus its referenced children.
+    int32_t holders  # Those BlockRefs, less the ones that `collect_released` has seen released.
+    int32_t parent, first_child, next_sibling, prev_sibling  # -1 for none.
     char has_key
     char frozen  # It has been published, so its holders must copy it to write.
     char kept  # A hit is expected to need it, so `discard` spares it.
@@ -54,21 +54,22 @@ cdef class BlockManager:
     cdef dict index  # Blocks by key.
     cdef list keys  # By block.
     cdef list filled_by  # By block: the BlockRefs filling it, or if `fenced` that work's Event.
-    cdef list released  # The BlockRefs that `collect_released` has not seen.
-    cdef vector[int32_t] dropped  # The blocks of BlockRefs that nobody released.
-    cdef dict waiting  # By stream: released BlockRefs, oldest first.
+    cdef list released  # Released BlockRefs that `collect_released` has not seen yet.
+    cdef vector[int32_t] dropped  # The blocks of BlockRefs that were destroyed without a release.
+    cdef dict waiting  # By stream: released BlockRefs whose events are pending, oldest first.
     cdef list fences  # By block: None, or a tuple of the events that its next user must wait for.
-    cdef list fence_log  # The blocks that each of those events was put on, oldest first.
+    cdef list fence_log  # FenceRecords, oldest first, so that completed events can be cleared.
     cdef readonly bint fenced
-    cdef readonly int64_t size, num_held, num_cuts
-    cdef public list lost_keys  # If it is not None, it collects the blocks that lose their keys.
+    cdef readonly int64_t size, num_held  # Blocks in all, and blocks with a holder.
+    cdef readonly int64_t num_cuts  # Calls of `cut_chains`.
+    cdef public list lost_keys  # If set, each block that loses its key is appended.
     cdef public KeyListener listener
     cdef list chains  # After `keep_origins`, by block: the chain that its key came with.
 
     # Where several groups share one memory and one policy:
     cdef Allocator allocator
     cdef int group
-    cdef int32_t policy_offset
+    cdef int32_t policy_offset  # Added to a block's id to give its index in the policy.
 
     cdef BlockRefs empty_refs(self)
     cpdef int64_t num_idle(self) noexcept
@@ -90,9 +91,9 @@ cdef class BlockManager:
     cdef void unrefer(self, int32_t block) noexcept
     cdef void free(self, int32_t block) noexcept
     cdef int settle(self, BlockRefs refs) except -1
-    cdef int cut_loose(self) except -1
+    cdef int cut_chains(self) except -1
     cdef int evict(self, int32_t block) except -1
-    cdef int remove_family(self, int32_t top, bint evicting, list removed=*) except -1
+    cdef int drop_family(self, int32_t top, bint evicting, list removed=*) except -1
     cdef int drop_key(self, int32_t block) except -1
 
 
@@ -101,14 +102,14 @@ cdef class BlockManager:
 cdef class BlockRefs:
     cdef BlockManager manager  # None once it is released.
     cdef vector[int32_t] held
-    cdef Event until
-    cdef public object ready
+    cdef Event until  # The event that it was released with.
+    cdef public object ready  # If set, what a hit on a block that it fills must wait for.
     cdef readonly list wait_list
     cdef object __weakref__
 
     cdef BlockManager owner(self)
     cdef void add(self, int32_t block) noexcept
-    cdef int await_(self, ready) except -1
+    cdef int add_to_wait_list(self, ready) except -1
     cdef bint add_filled(self, int32_t block, bint early) except -1
     cdef int32_t take_one(self, bint oldest) except -1
     cpdef Py_ssize_t match(self, list keys, Py_ssize_t start=*, stop=*, bint early=*) except -1

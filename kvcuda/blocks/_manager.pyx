@@ -2,15 +2,15 @@
 
 A block is taken, evicted or retired only while it has no reference. A `BlockRefs` takes references
 before any work is queued, and is released with an event. Until then it *holds* its blocks. What
-follows depends on who may get them next:
+happens after the release depends on who may get the blocks next:
 
 - The host cannot wait in stream order. So by default the references last until a later call finds
   the event complete.
 - A stream can. So a *fenced* manager gives the references up at once, and leaves the event on each
-  block as a fence for its next user. What it holds then never depends on the device's progress.
+  block as a fence for its next user. Its contents then never depend on the device's progress.
 
 Keys may form chains. A child refers to its parent while it is referenced itself, and no block is
-evicted before its children. So a chain is never broken, and every idle block can be had.
+evicted before its children. So a chain is never broken, and every idle block is evictable.
 
 The cache's lock guards its managers. `BlockRefs.release`, `refresh` and `end_use` need none, so
 that a destructor may call them at any time.
@@ -48,7 +48,7 @@ cdef class Allocator:
         raise NotImplementedError
 
     cdef int32_t take(self, int group, bint oldest) except -1:
-        """One of those, with no key and no reference."""
+        """A block for the group, with no key and no reference. It evicts if it must."""
         raise NotImplementedError
 
     cdef void free(self, int group, int32_t block) noexcept:
@@ -59,7 +59,11 @@ cdef class Allocator:
 
 
 cdef class KeyListener:
-    """Hears of each key that a manager gains or loses, in mid-change. So it runs no Python code."""
+    """Hears of each key that a manager gains or loses.
+
+    It is called in the middle of a change, so it must run no Python code, which could be
+    interrupted or call the manager.
+    """
 
     cdef int stored(self, KeyChain chain, int64_t at) except -1:
         raise NotImplementedError
@@ -71,8 +75,10 @@ cdef class KeyListener:
 @cython.final
 @cython.no_gc
 cdef class FenceRecord:
+    """The blocks that have `event` as a fence, or are being filled until it completes."""
+
     cdef Event event
-    cdef tuple alone  # Just `event`, which most of its blocks share as their fences.
+    cdef tuple alone  # `(event,)`, shared by all blocks that have no other fence.
     cdef vector[int32_t] blocks
 
 
@@ -85,7 +91,7 @@ cdef inline void put(list by_block, int32_t block, value) noexcept:
 
 
 cdef inline PyObject* log_block(list log, int32_t block, Event event) except NULL:
-    """Returns the event's FenceRecord, borrowed from the log."""
+    """Note that `block` has `event`. Returns the event's FenceRecord, borrowed from the log."""
     if not len(log) or (<FenceRecord>PyList_GET_ITEM(log, len(log) - 1)).event is not event:
         log.append(new_fence_record(event))
     cdef PyObject* record = PyList_GET_ITEM(log, len(log) - 1)
@@ -102,7 +108,7 @@ cdef FenceRecord new_fence_record(Event event):
 
 @cython.final
 cdef class BlockManager:
-    """It starts with the blocks below `num_blocks`."""
+    """The keys, references and fences of one tier's blocks, which start as `range(num_blocks)`."""
 
     def __init__(self, int64_t num_blocks=0, policy="lru"):
         self.policy = new_policy(policy, num_blocks)
@@ -117,13 +123,13 @@ cdef class BlockManager:
         return key in self.index
 
     cpdef int64_t num_idle(self) noexcept:
-        """How many blocks could be taken without cutting any chain loose."""
+        """How many blocks could be taken without `cut_chains`."""
         if self.allocator is not None:
             return self.allocator.available(self.group)
         return self.unused.size() + self.num_cached
 
     cpdef int64_t num_available(self) noexcept:
-        """How many blocks could be taken."""
+        """How many blocks could be taken, with `cut_chains` if need be."""
         if self.waiting or self.allocator is not None:
             return self.num_idle()
         return self.size - self.num_held
@@ -136,11 +142,8 @@ cdef class BlockManager:
         in_use, free = self.allocator.census(self.group)
         return in_use, self.num_cached, free
 
-    def holders(self, int32_t block):
-        return self.entries.at(block).holders
-
     def is_in_use(self, int32_t block):
-        """Whether it has a key or a reference."""
+        """Whether the block has a key or a reference."""
         return bool(self.entries.at(block).has_key or self.entries.at(block).references)
 
     def depth(self, list keys, Py_ssize_t count):
@@ -169,7 +172,7 @@ cdef class BlockManager:
         return refs
 
     def keep_origins(self):
-        """Call it while there are no keys."""
+        """Record the chain of each key, for `origins`. Call it before any block has a key."""
         self.chains = [None] * len(self.keys)
 
     def origins(self):
@@ -189,7 +192,7 @@ cdef class BlockManager:
         self.collect_released()
 
     cpdef collect_released(self, bint poll=True):
-        """Drop released references whose work has ended. Only with `poll` is the device asked."""
+        """Drop released references whose work has ended. Only `poll` queries the device."""
         cdef BlockRefs refs
         for block in self.dropped:
             self.drop(block, None)
@@ -280,15 +283,15 @@ cdef class BlockManager:
         return -1 if block == NULL else PyLong_AsLong(<object>block)
 
     def forget(self, key, int32_t block):
-        """Take a key with no children from a block, if it is there. The bytes stay."""
+        """Drop `key`, which has no children, if `block` still has it. The bytes stay."""
         if self.index.get(key) == block:
             self.drop_key(block)
 
     def forget_family(self, key):
-        """Take a key and its descendants from their blocks, held or not, and return those keys."""
+        """Drop a key and its descendants, held or not, and return the keys that were dropped."""
         removed = []
         if (block := self.find(key)) >= 0:
-            self.remove_family(block, False, removed)
+            self.drop_family(block, False, removed)
         return removed
 
     cpdef end_use(self, list keys, int64_t start, int64_t stop, Ending ending):
@@ -312,10 +315,10 @@ cdef class BlockManager:
         return 0
 
     def clear(self, keep=()):
-        """Drop every key except `keep`. Those must have no parent, or they would go with it."""
+        """Drop every key except `keep`. Kept keys must have no parent, or would go with it."""
         for key in list(self.index):
             if key not in keep and (block := self.find(key)) >= 0:
-                self.remove_family(block, False)
+                self.drop_family(block, False)
 
     def add(self, blocks):
         """Bring new or retired blocks into use. They are taken in the order given."""
@@ -333,7 +336,7 @@ cdef class BlockManager:
         self.size += len(blocks)
 
     def retirable(self):
-        """The blocks with no reference: those with no key, then by their last use."""
+        """The blocks with no reference: first the free ones, then the least recently used."""
         cdef vector[pair[int64_t, int32_t]] idle
         for block in range(self.entries.size()):
             if self.entries[block].has_key and not self.entries[block].references:
@@ -342,21 +345,24 @@ cdef class BlockManager:
         return [block for block in self.unused] + [entry.second for entry in idle]
 
     def retire(self, blocks):
-        """Take blocks out of use. They have no references and no children."""
-        doomed = set(blocks)
-        for block in doomed:
+        """Take blocks out of use. They must have no references and no children."""
+        retired = set(blocks)
+        for block in retired:
             if self.entries.at(block).has_key:
                 self.evict(block)
-        left = [kept for kept in self.unused if kept not in doomed]
+        left = [kept for kept in self.unused if kept not in retired]
         self.unused.clear()
         for block in left:
             self.unused.push_back(block)
-        self.size -= len(doomed)
+        self.size -= len(retired)
 
     cdef int set_key(
         self, int32_t block, KeyChain chain, int64_t at, int32_t parent, filled_by
     ) except -1:
-        """Give a referenced block with no key a chain's key that is not here. -1 is no parent."""
+        """Give `block` the key `chain.keys[at]`, under the block `parent`, or -1 for none.
+
+        The block must be referenced and have no key, and no other block may have this key.
+        """
         key, tag = chain.keys[at], chain.tag(at)
         self.index[key] = block
         put(self.keys, block, key)
@@ -371,7 +377,7 @@ cdef class BlockManager:
             self.refer(parent)
             entry.next_sibling = self.entries[parent].first_child
             if entry.next_sibling >= 0:
-                self.entries[entry.next_sibling].last_sibling = block
+                self.entries[entry.next_sibling].prev_sibling = block
             self.entries[parent].first_child = block
         return 0 if self.listener is None else self.listener.stored(chain, at)
 
@@ -381,6 +387,7 @@ cdef class BlockManager:
             self.num_held += change
 
     cdef void refer(self, int32_t block) noexcept:
+        """Add a reference. A block's first reference also adds one to its parent."""
         while block >= 0:
             entry = &self.entries[block]
             entry.references += 1
@@ -419,6 +426,7 @@ cdef class BlockManager:
             self.allocator.free(self.group, block)
 
     cdef int settle(self, BlockRefs refs) except -1:
+        """Drop the references of a released BlockRefs. If fenced, its event becomes a fence."""
         cdef Event running = refs.until if self.fenced else None
         for block in refs.held:
             if running is not None:
@@ -428,22 +436,23 @@ cdef class BlockManager:
             self.unrefer(block)
         return 0
 
-    cdef int cut_loose(self) except -1:
-        """Forget the chains that a held block continues from a parent that is not held.
+    cdef int cut_chains(self) except -1:
+        """Drop the key of each held block whose parent is not held, so the parent can be evicted.
 
-        Two sequences that computed the same block may keep a block each, and only one has the key.
-        The other's later blocks must not keep that block for ever.
+        Two sequences that computed the same block may keep a copy each, and only one copy has the
+        key. The other sequence's later blocks are children of that copy without holding it, and
+        must not keep it for ever. Their descendants lose their keys too.
         """
         self.num_cuts += 1
         for block in range(<int32_t>self.entries.size()):
             parent = self.entries[block].parent
             if parent >= 0 and self.entries[block].holders and not self.entries[parent].holders:
-                self.remove_family(block, False)
+                self.drop_family(block, False)
         return 0
 
     cdef int evict(self, int32_t block) except -1:
         cdef int32_t parent = self.entries[block].parent
-        if parent >= 0:  # It is likely to go next, and all that belongs to it has long been idle.
+        if parent >= 0:  # The parent is the likely next victim, and not in the processor's cache.
             self.policy.prefetch(self.entries[parent].tag)
             prefetch_line(PyList_GET_ITEM(self.keys, parent))
             if self.entries[parent].parent >= 0:
@@ -453,8 +462,8 @@ cdef class BlockManager:
         self.num_evictions += 1
         return self.drop_key(block)
 
-    cdef int remove_family(self, int32_t top, bint evicting, list removed=None) except -1:
-        """Take the keys of a block and of all its descendants, leaves first."""
+    cdef int drop_family(self, int32_t top, bint evicting, list removed=None) except -1:
+        """Drop the keys of a block and of all its descendants, leaves first."""
         cdef int32_t block = top, parent
         while self.entries[top].has_key:
             while self.entries[block].first_child >= 0:
@@ -470,7 +479,7 @@ cdef class BlockManager:
         return 0
 
     cdef int drop_key(self, int32_t block) except -1:
-        key = self.keys[block]  # Its destructor waits until all is in order.
+        key = self.keys[block]  # Keeps the key's destructor from running in mid-change.
         del self.index[key]
         if self.chains is not None:
             put(self.chains, block, None)
@@ -481,13 +490,13 @@ cdef class BlockManager:
         entry = &self.entries[block]
         cdef int32_t parent = entry.parent
         if entry.next_sibling >= 0:
-            self.entries[entry.next_sibling].last_sibling = entry.last_sibling
-        if entry.last_sibling >= 0:
-            self.entries[entry.last_sibling].next_sibling = entry.next_sibling
+            self.entries[entry.next_sibling].prev_sibling = entry.prev_sibling
+        if entry.prev_sibling >= 0:
+            self.entries[entry.prev_sibling].next_sibling = entry.next_sibling
         elif parent >= 0:
             self.entries[parent].first_child = entry.next_sibling
         entry.has_key = entry.kept = False
-        entry.parent = entry.next_sibling = entry.last_sibling = -1
+        entry.parent = entry.next_sibling = entry.prev_sibling = -1
         if not entry.references:
             self.policy.withdraw(self.policy_offset + block)
             self.num_cached -= 1
@@ -505,7 +514,7 @@ cdef inline bint has_ended(BlockRefs refs, bint poll) except -1:
 
 
 cdef inline bint implies(Event later, Event earlier) noexcept:
-    """Whether a wait for one event covers the other."""
+    """Whether a wait for `later` is also a wait for `earlier`."""
     in_order = earlier.stream is later.stream and later.stream.handle != PER_THREAD_STREAM
     return later is earlier or in_order and earlier.serial <= later.serial
 
@@ -517,11 +526,13 @@ cdef tuple unfinished(tuple events):
 @cython.final
 @cython.no_gc_clear
 cdef class BlockRefs:
-    """References to blocks, in order. One that is just dropped gives them up at once.
+    """References to blocks, in order. If destroyed unreleased, it gives them up with no event.
 
     After `set_keys`, its blocks count as being filled until its references have ended. Meanwhile
-    they are misses, unless `ready` says what a reader must wait for, or the reader asks `early`.
-    `wait_list` collects all that must end before its own blocks may be used.
+    they are misses, with two exceptions. If `ready` is set, a reader hits and must wait for
+    `ready`. After the release, a reader that passes `early` hits and must wait for the event.
+
+    `wait_list` collects what must end before the blocks that were added here may be used.
     """
 
     def __dealloc__(self):
@@ -542,7 +553,7 @@ cdef class BlockRefs:
         self.manager.refer(block)
         self.manager.hold(block, 1)
 
-    cdef int await_(self, ready) except -1:
+    cdef int add_to_wait_list(self, ready) except -1:
         if type(ready) is Event and (<Event>ready).retired:
             return 0
         if not self.wait_list or self.wait_list[-1] is not ready:
@@ -574,24 +585,25 @@ cdef class BlockRefs:
             if ready is None and not (early and filling.manager is None):
                 return False
         if ready is not None:
-            self.await_(ready)
+            self.add_to_wait_list(ready)
         self.add(block)
         return True
 
     cpdef take(self, int64_t count, bint oldest=False):
         """Add blocks that have no key, evicting if there are too few.
 
-        Those that were freed last go first, or with `oldest` those least likely to have a fence.
+        The block that was freed last goes first. With `oldest`, the one freed first does, since it
+        is the least likely to have a fence.
         """
         manager = self.owner()
         if count > (free := manager.num_available()):
-            message = f"{count:,} blocks are needed, and {free:,} are idle"
+            message = f"too few blocks are idle: {count:,} needed, {free:,} idle"
             raise CacheFullError(message, needed=count, free=free, can_retry=count <= manager.size)
         for _ in range(count):
             block = self.take_one(oldest)
             if manager.fences[block] is not None:
                 for event in <tuple>manager.fences[block]:
-                    self.await_(event)
+                    self.add_to_wait_list(event)
 
     cdef int32_t take_one(self, bint oldest) except -1:
         """Like `take`, for a caller who has checked that there is room and waits for the fences."""
@@ -601,7 +613,7 @@ cdef class BlockRefs:
             block = manager.allocator.take(manager.group, oldest)
         else:
             if not manager.num_idle():
-                manager.cut_loose()
+                manager.cut_chains()
             if not manager.num_idle():
                 raise RuntimeError("a block was taken from a full manager: a bug in kvcuda")
             if manager.unused.empty():
@@ -644,13 +656,13 @@ cdef class BlockRefs:
                 manager.policy.reuse(manager.policy_offset + block)
 
     cpdef refresh(self):
-        """Tell the policy that they were in use until now."""
+        """Tell the policy that these blocks were in use until now."""
         if self.manager is not None:
             for block in self.held:
                 self.manager.policy.refresh(self.manager.policy_offset + block)
 
     cdef int64_t count_new(self) noexcept:
-        """How many of its keys have never been asked for."""
+        """How many of these blocks have a key that has never been hit."""
         cdef int64_t count = 0
         if self.manager is not None:
             policy, offset = self.manager.policy, self.manager.policy_offset

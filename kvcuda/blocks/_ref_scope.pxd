@@ -6,8 +6,8 @@ from ..core._stream cimport Event, Stream
 @cython.final
 cdef class RefScope:
     cdef readonly Stream stream
-    cdef object lender
-    cdef unsigned long thread
+    cdef object stream_owner  # The stream as the user gave it, which keeps a borrowed one alive.
+    cdef unsigned long thread  # The thread that made the scope.
     cdef readonly list ref_lists, operands
     cdef readonly bint ended
 

@@ -1,4 +1,4 @@
-"""References to blocks that last until a stream has passed the end of someone else's work."""
+"""References to blocks that last until the user's stream has finished the work that uses them."""
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
@@ -12,14 +12,14 @@ cdef list postponed = []  # Scopes that ended when their stream could not record
 
 @cython.final
 cdef class RefScope:
-    """What a lease or a sequence holds. If it is abandoned, it ends when it is collected.
+    """The references of a lease or a sequence. An abandoned scope ends when it is collected.
 
     `operands` are kept alive for as long as the references are held.
     """
 
     def __cinit__(self, Timeline timeline not None, stream, str what):
         self.ended = True
-        self.stream, self.lender = timeline.resolve(stream), stream
+        self.stream, self.stream_owner = timeline.resolve(stream), stream
         self.stream.refuse_capture(what)
         self.thread, self.ref_lists, self.operands = PyThread_get_thread_ident(), [], []
         self.ended = False
@@ -27,7 +27,8 @@ cdef class RefScope:
     def __del__(self):
         if self.ended:
             return
-        if self.stream.lock.try_lock():  # Or the collector may have interrupted its holder.
+        # The garbage collector may run inside the lock's holder, so waiting could deadlock.
+        if self.stream.lock.try_lock():
             self.stream.lock.unlock()
             self.end()
         else:
@@ -36,7 +37,7 @@ cdef class RefScope:
 
     def another(self, str what):
         """A new scope on the same stream."""
-        return RefScope(self.stream.timeline, self.lender, what)
+        return RefScope(self.stream.timeline, self.stream_owner, what)
 
     cpdef end(self):
         """Release the references after what the stream has queued. Only the first call counts."""
@@ -46,7 +47,7 @@ cdef class RefScope:
                 postponed.append(self)
 
     cpdef Event record(self):
-        """An event after what its holder has queued, whichever thread asks."""
+        """An event after the work that the scope's thread has queued, whichever thread asks."""
         stream = self.stream
         if stream.handle == PER_THREAD_STREAM and self.thread != PyThread_get_thread_ident():
             # The legacy default stream waits for every thread's stream.
@@ -54,6 +55,7 @@ cdef class RefScope:
         return stream.mark((), tuple(self.operands))
 
     cdef bint release(self) except -1:
+        """False, with nothing released, if the stream cannot record an event now."""
         try:
             if self.stream.is_capturing():
                 return False
@@ -67,7 +69,7 @@ cdef class RefScope:
 
 
 def end_postponed():
-    """Call this before looking for idle blocks."""
+    """Release the postponed scopes that can be. Call this before looking for idle blocks."""
     global postponed
     if postponed:
         scopes, postponed = postponed, []

@@ -17,28 +17,28 @@ cdef enum:
     FREQUENCIES = 4
     SIZES = 8
     MAX_LABELS = 16
-    BUCKETS = 130  # Of ages, four to an octave.
+    BUCKETS = 130  # Buckets of ages, four to an octave.
 
 
 cdef struct Cohort:
     int32_t features[3]
-    double entered
-    double returned[BUCKETS]  # By the age at which they did.
-    double waiting[BUCKETS]  # How many reached each age.
-    double hazard[BUCKETS]  # The estimated share of those that returns at that age.
+    double entered  # Keys that fell idle in this cohort. All counts decay.
+    double returned[BUCKETS]  # Keys that came back, by their age then.
+    double waiting[BUCKETS]  # Keys that reached each age without coming back.
+    double hazard[BUCKETS]  # The estimated share of `waiting` that returns at each age.
     double density[BUCKETS]  # The hits to expect of a key of that age, over the time it is kept.
 
 
-cdef struct Tally:
-    double observed, expected  # Returns.
+cdef struct Tally:  # Counts of returns.
+    double observed, expected
 
 
 @cython.final
 cdef class ReuseModel:
-    cdef vector[Cohort] cohorts  # In the order of first use, after those of SIZE 0.
+    cdef vector[Cohort] cohorts  # One of SIZE 0 for each frequency, then the rest by first use.
     cdef vector[int32_t] numbers  # Where each combination of features is in `cohorts`, or -1.
     cdef int end  # No key has returned in this bucket or a later one.
-    cdef double run_keys, run_squares  # Sums of the lengths of runs, and of their squares.
+    cdef double run_keys, run_squares  # Sums of ReusePolicy's run lengths, and of their squares.
 
     cdef int32_t cohort(self, int frequency, int size, int label) noexcept
     cdef void count_return(self, int32_t cohort, uint32_t age) noexcept

@@ -9,7 +9,8 @@ cimport cython
 from libc.math cimport ldexp
 from libc.string cimport memcpy
 
-cdef double LEAST_WAITING = 0.02  # A share of a cohort. Fewer would make a hazard mostly noise.
+# At least this share of a cohort counts as waiting at any age, or hazards would be mostly noise.
+cdef double LEAST_WAITING = 0.02
 cdef double MOST_HAZARD = 0.9  # So that some keys are left to judge the later ages by.
 
 
@@ -21,7 +22,7 @@ cdef class ReuseModel:
             self.cohort(frequency, 0, 0)
 
     cdef int32_t cohort(self, int frequency, int size, int label) noexcept:
-        """Its number. Until the next fit, a new one is judged by its frequency alone."""
+        """The cohort's index. Until the next fit, a new cohort is judged by frequency alone."""
         cdef int32_t* number = &self.numbers[(label * SIZES + size) * FREQUENCIES + frequency]
         if number[0] < 0:
             number[0] = self.cohorts.size()
@@ -46,7 +47,10 @@ cdef class ReuseModel:
                 self.cohorts[i].returned[age] *= factor
 
     cdef void fit(self) noexcept:
-        """Labels come last, so that they explain only what the cache cannot see by itself."""
+        """Estimate every cohort's hazards and densities.
+
+        Labels are fitted last, so that they explain only what the cache cannot see by itself.
+        """
         self.fit_ages()
         self.fit_effect(FREQUENCY, False, True)
         for feature in SIZE, LABEL:
@@ -111,7 +115,7 @@ cdef class ReuseModel:
 
 @cython.cdivision(True)
 cdef void rescale(Tally* stratum, int count, double run) noexcept:
-    """Count in runs, and expect as many returns in all as there were."""
+    """Count in runs instead of keys, and scale `expected` to the stratum's observed total."""
     cdef double observed = 0, expected = 0
     for i in range(count):
         observed += stratum[i].observed
@@ -123,7 +127,7 @@ cdef void rescale(Tally* stratum, int count, double run) noexcept:
 
 @cython.cdivision(True)
 cdef double prior_strength(vector[Tally]& tallies) noexcept:
-    """How many returns it takes to half believe an effect, or 0 if chance explains them all.
+    """The number of returns at which an effect gets half its weight, or 0 for no effect.
 
     This is empirical Bayes. By chance alone, a count's variance is its expected value. What the
     tallies show beyond that is the variance of the true effects, whose inverse is the strength.

@@ -7,14 +7,14 @@ from ._manager cimport Allocator, BlockManager
 from ._policy cimport EvictionPolicy
 
 
-# Each group sorts two kinds of its units by their blocks in use, in lists that run through them.
+# A group keeps two kinds of its units in linked lists, one for each count of blocks in use.
 cdef enum:
-    WITH_FREE  # Those that have a free block.
-    WITH_SPARE  # The busy ones that have a block which is not in use.
+    WITH_FREE  # Units that have a free block.
+    WITH_SPARE  # Busy units that have a free or cached block.
 
 
 cdef struct UnitLink:
-    int32_t group, level  # Which list the unit is in. The group is -1 if in none.
+    int32_t group, level  # The unit's list: `level` counts blocks in use. Group -1 is no list.
     int32_t before, after  # Its neighbours there, or -1.
 
 
@@ -22,7 +22,7 @@ cdef struct Unit:
     int32_t owner  # The group that has it, or had it last. -1 before its first use.
     int32_t num_in_use  # Blocks with a reference.
     int32_t num_free  # Blocks with neither a key nor a reference. 0 while no group has it.
-    bint stale
+    bint stale  # It has changed since it was put in its lists.
     UnitLink places[2]  # By kind of list.
 
 
@@ -41,10 +41,10 @@ cdef class UnitAllocator(Allocator):
     cdef vector[Unit] units
     cdef vector[GroupUnits] shares  # By group.
     cdef deque[int32_t] empty  # Units that no group has, in the order they were freed.
-    cdef vector[int32_t] stale
+    cdef vector[int32_t] stale  # Units that `relist_stale` must sort again.
     cdef readonly int64_t unit_bytes
     cdef int64_t num_busy_units
-    cdef int64_t reserved_units  # Idle units that the groups which take next will need.
+    cdef int64_t reserved_units  # Idle units that later groups need in the same step.
 
     cdef int64_t num_idle_units(self) noexcept
     cdef int64_t units_needed(self, int group, int64_t count) noexcept

@@ -3,7 +3,7 @@
 A unit holds blocks of one group. It is *busy* while any of them is in use, and only an idle one can
 pass to another group. Nothing is ever moved. So the allocator fills the fullest units first, which
 lets the others drain. Cached blocks are evicted in the order of one policy over all groups, until
-idle units grow scarce. From then on the cached blocks in busy units give way first.
+idle units grow scarce. From then on the cached blocks in busy units are evicted first.
 """
 
 cimport cython
@@ -14,8 +14,8 @@ from ._manager cimport pop
 from ._policy cimport new_policy
 
 cdef enum:
-    SCARCE = 4  # Idle units are scarce when under one in this many is.
-    PATIENCE_UNITS = 4  # Evictions worth this many units must free one, or one is cleared by force.
+    SCARCE = 4  # Idle units are scarce when fewer than one unit in this many is idle.
+    PATIENCE_UNITS = 4  # After evicting this many units' worth in vain, clear a whole unit.
 
 
 @cython.final
@@ -139,13 +139,13 @@ cdef class UnitAllocator(Allocator):
         cdef int32_t block, first = share.first_block + index * share.per_unit
         for block in range(first, first + share.per_unit):
             if manager.entries[block].has_key and not manager.entries[block].references:
-                manager.remove_family(block, True)
+                manager.drop_family(block, True)
         return 0
 
     cdef int lend(self, int group, int32_t index) except -1:
-        """Give the group an empty unit. Its blocks inherit the fences of those that were there."""
+        """Give the group an empty unit. Its blocks inherit the previous owner's fences."""
         cdef int32_t block
-        cdef BlockManager manager = self.managers[group], last
+        cdef BlockManager manager = self.managers[group], giver
         share, unit = &self.shares[group], &self.units[index]
         cdef int32_t first = share.first_block + index * share.per_unit, count = share.per_unit
         for block in range(count):  # So that they are taken in the order of memory.
@@ -155,15 +155,16 @@ cdef class UnitAllocator(Allocator):
         self.mark_stale(index)
         if previous == group:
             return 0
-        for block in range(first, first + count):  # At a first use too: a warm-up may have run.
+        # Even in a unit that was never lent, a warm-up may have written another group's blocks.
+        for block in range(first, first + count):
             manager.entries[block].foreign = True
         if previous < 0:
             return 0
 
-        last, share = self.managers[previous], &self.shares[previous]
+        giver, share = self.managers[previous], &self.shares[previous]
         cdef dict inherited = {}
         for block in range(share.per_unit):
-            for event in last.fences[share.first_block + index * share.per_unit + block] or ():
+            for event in giver.fences[share.first_block + index * share.per_unit + block] or ():
                 if not (<Event>event).retired:
                     inherited[event] = None
         for event in inherited:
@@ -178,9 +179,10 @@ cdef class UnitAllocator(Allocator):
             self.stale.push_back(index)
 
     cdef void relist_stale(self) noexcept:
-        """A reference that came and went, such as the disk writer's, leaves no trace in the lists.
+        """Move the changed units to their lists, in the order of their indices.
 
-        So they are the same on every rank.
+        So a reference that came and went, such as the disk writer's, leaves no trace, and the lists
+        are the same on every rank.
         """
         sort(self.stale.begin(), self.stale.end())
         for index in self.stale:
@@ -213,7 +215,7 @@ cdef class UnitAllocator(Allocator):
             share.top[kind] = max(share.top[kind], unit.num_in_use)
 
     cdef int32_t fullest(self, int group, int kind) noexcept:
-        """A unit, or -1."""
+        """The group's unit of this kind with the most blocks in use, or -1."""
         heads, top = &self.shares[group].heads[kind], &self.shares[group].top[kind]
         while top[0] and heads[0][top[0]] < 0:
             top[0] -= 1
