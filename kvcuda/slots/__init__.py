@@ -1,1 +1,1 @@
-"""Leases and eviction, for every tier, and the cache of fixed-size slots built on them."""
+"""SlotCache: fixed-size slots by key, with their leases and loads."""

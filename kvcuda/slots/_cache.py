@@ -48,9 +48,9 @@ class SlotStats:
 
 @dataclass(eq=False)
 class Placement:
-    """Where some keys are, or will be once the loads have run."""
+    """The slots of one `lease` or `pin`, and the loads that must end before they are filled."""
 
-    # A slot, or the complement of a temporary one.
+    # By key: its slot, or `~slot` for a slot of the temporary tier.
     places: dict[Hashable, int] = field(default_factory=dict)
     ref_lists: list[BlockRefs] = field(default_factory=list)
     loads: list[SlotLoad] = field(default_factory=list)
@@ -88,19 +88,20 @@ class SlotCache(SlotCacheOps):
         super().__init__(timeline_of(self._device))
         self._threads = Workers(self._num_threads, "kvcuda-load")
         self._pins: dict[Hashable, BlockRefs] = {}
-        self._pinning: set[Placement] = set()  # Of each `pin` that is loading.
+        self._pinning: set[Placement] = set()  # One for each `pin` that is still loading.
         self._wanted: OrderedDict[Hashable, None] = OrderedDict()  # Prefetches yet to start.
         self._num_prefetchers = self._misses = self._bypasses = self._prefetches = 0
         self._wait_seconds = 0.0
         self._warn_once = WarnOnce()
         self._closed = False
-        self._start_empty(slot_bytes)
+        self._make_empty_tiers(slot_bytes)
         with self._lock:
             self._cached.grow(num_slots)
             self._loader.host.grow(host_slots)
         _log.info("made %s with %d host slots", repr(self), host_slots)
 
-    def _start_empty(self, slot_bytes: int) -> None:
+    def _make_empty_tiers(self, slot_bytes: int) -> None:
+        """Make tiers with no slots. Leases keep any earlier ones alive."""
         device, lock = self._device, self._lock
         self._cached = SlotTier(device, slot_bytes, lock, on_host=False)
         self._temporary = SlotTier(device, slot_bytes, lock, on_host=False)
@@ -118,7 +119,7 @@ class SlotCache(SlotCacheOps):
             refs, room = self._cached.manager.new_refs(), self._cached.size - len(self._pins)
             unpinned = [key for key in unique if key not in self._pins]
             self._lock.begin_change()
-            for key in unpinned[:room]:  # Any more would evict those.
+            for key in unpinned[:room]:  # Further keys would evict these.
                 if not refs.match([key]):
                     self._wanted[key] = None
             refs.refresh()
@@ -138,7 +139,8 @@ class SlotCache(SlotCacheOps):
                 self._place(placement, keys, None)
                 self._pinning.add(placement)
             self._finish(placement)
-            with self._lock:  # Only now, so that a failure has no pins to take from other calls.
+            # Pin only after the loads, so that a failure need not undo pins that other calls share.
+            with self._lock:
                 self._require_open()
                 self._lock.begin_change()
                 for key, slot in placement.places.items():
@@ -205,10 +207,10 @@ class SlotCache(SlotCacheOps):
             host_hits = self._loader.host_hits
             self._pins.clear()
             self._collect_released()
-            for tier in self._all_tiers():  # A failed load's traceback may be keeping them alive.
+            for tier in self._all_tiers():  # Free now: a load's traceback may keep a tier alive.
                 if not self._lock.broken:
                     tier.shrink(tier.size)
-            self._start_empty(self.slot_bytes)
+            self._make_empty_tiers(self.slot_bytes)
             self._loader.host_hits = host_hits
         self._timeline.sweep()
         memory_pool_of(self._device).unpin_if_idle()
@@ -263,6 +265,7 @@ class SlotCache(SlotCacheOps):
             raise ValueError("the SlotCache is closed")
 
     def _tiers(self, name: TierName) -> tuple[SlotTier, SlotTier]:
+        """A tier's slots, and its temporary or staging buffers."""
         self._require_open()
         if name == "device":
             return self._cached, self._temporary
@@ -280,7 +283,7 @@ class SlotCache(SlotCacheOps):
             tier.manager.collect_released()
 
     def _find_places(self, keys: list[Hashable], scope: RefScope) -> list[int]:
-        """The rest of a `lease` that has keys to load or to wait for."""
+        """The slow path of `lease`, for keys that must be loaded or waited for."""
         placement = Placement()
         try:
             with self._lock:
@@ -308,7 +311,10 @@ class SlotCache(SlotCacheOps):
             raise
 
     def _place(self, placement: Placement, keys: list[Hashable], max_bypasses: int | None) -> None:
-        """Take a place for every key, or raise and change nothing. Needs the lock."""
+        """Take a slot or a temporary buffer for every key, or raise and change nothing.
+
+        `max_bypasses` is None for `pin`, which takes no temporary buffers. Needs the lock.
+        """
         self._require_open()
         self._collect_released()
         manager, unique = self._cached.manager, list(dict.fromkeys(keys))
@@ -320,7 +326,7 @@ class SlotCache(SlotCacheOps):
             self._lock.begin_change()
             loads = [self._admit(key) for key in missing[:num_misses]]
         finally:
-            found.release()  # Its references last until the next `collect_released`.
+            found.release()  # The hits stay referenced until the next `collect_released`.
         places = {}
         for key, slot in zip(missing[num_misses:], borrowed.ids(), strict=True):
             target = HeldSlot(self._temporary, self._temporary.manager.new_refs([slot]))
@@ -347,8 +353,8 @@ class SlotCache(SlotCacheOps):
             raise CacheFullError(message, needed=count, free=0, can_retry=can_retry)
         if limit is not None and in_use + count > limit:
             raise CacheFullError(
-                f"all {self._cached.size:,} slots are busy, so {count:,} of the keys need a "
-                f"temporary buffer; {in_use:,} are in use, and max_bypasses is {limit:,}",
+                f"every slot is busy, so {count:,} of the keys would need a temporary buffer; "
+                f"max_bypasses is {limit:,}, with {in_use:,} in use",
                 needed=count,
                 free=max(limit - in_use, 0),
                 can_retry=num_keys <= self._cached.size + limit,
@@ -358,6 +364,7 @@ class SlotCache(SlotCacheOps):
         refs.take(count)
 
     def _admit(self, key: Hashable) -> SlotLoad:
+        """Give the key a slot, and return the load that will fill it. Needs the lock."""
         refs = self._cached.manager.new_refs()
         refs.take(1)
         refs.ready = load = SlotLoad(self._loader, key, HeldSlot(self._cached, refs))
@@ -370,10 +377,10 @@ class SlotCache(SlotCacheOps):
 
     def _finish(self, placement: Placement) -> list[Event]:
         """Run a placement's loads, and return the events of their copies."""
-        slow = [load for load in placement.loads if not (load.is_quick or load.copied.done())]
+        slow = [load for load in placement.loads if not (load.is_host_hit or load.copied.done())]
         for load in slow[1:]:
             self._start(load.run)
-        for load in sorted(placement.loads, key=lambda load: not load.is_quick):
+        for load in sorted(placement.loads, key=lambda load: not load.is_host_hit):
             load.run()
         for load in placement.loads:
             load.copied.wait()  # So that none is still running when one raises.
@@ -383,7 +390,7 @@ class SlotCache(SlotCacheOps):
         for refs in placement.ref_lists:
             refs.release()
         for load in placement.loads:
-            if not load.copied.done():  # After an interrupt. It holds a slot until it has run.
+            if not load.copied.done():  # Left by an interrupt. A load holds its slot until it runs.
                 self._start(load.run)
         with self._lock.even_if_broken:
             self._pinning.discard(placement)

@@ -23,14 +23,12 @@ class CheckpointPart(NamedTuple):
 
 
 def parts_at(path: Path) -> list[CheckpointPart]:
-    """Those of a safetensors file, an index or a folder."""
+    """The parts of the checkpoint at `path`, which is a safetensors file, an index or a folder."""
     path = path.absolute()
     if not path.is_dir():
-        if (
-            parts := _indexed_parts(path)
-            if path.suffix.lower() == ".json"
-            else [CheckpointPart(path)]
-        ):
+        if path.suffix.lower() != ".json":
+            return [CheckpointPart(path)]
+        if parts := _indexed_parts(path):
             return parts
         raise ValueError(f"{path} is an empty index")
     indexes = _find(path, f"*.safetensors{INDEX_SUFFIX}")
@@ -49,7 +47,7 @@ def _find(folder: Path, pattern: str) -> list[Path]:
 def _indexed_parts(index: Path) -> list[CheckpointPart]:
     shards: dict[Path, set[str]] = {}
     for file, names in _read_index(index).items():
-        # By the name alone, since the shards in a hub's cache are links to another folder.
+        # Links are not resolved, since the shards in a hub's cache are links to another folder.
         if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file:
             raise ValueError(f"{index} names the shard {file!r}, which is outside its folder")
         shards.setdefault(index.parent / file, set()).update(names)
@@ -72,7 +70,7 @@ def _read_index(path: Path) -> dict[str, list[str]]:
         index = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is a malformed index: {error}") from None
-    if index == {}:  # A placeholder, which decides nothing.
+    if index == {}:  # A placeholder: the folder is read as if it had no index.
         return {}
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict) or not weight_map:

@@ -1,4 +1,4 @@
-"""Leasing keys that have slots, and the handle to leased slots."""
+"""The compiled fast path of `SlotCache.lease`, and the `Lease` that it returns."""
 
 from collections.abc import Iterable
 
@@ -6,15 +6,15 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
+from ..blocks._manager cimport BlockRefs
+from ..blocks._ref_scope cimport RefScope
 from ..core._copy cimport copy, copy_strided
 from ..core._dtypes cimport DType, as_dtype
 from ..core._lock cimport Lock
 from ..core._ndarray cimport alias, ndarray
 from ..core._stream cimport Timeline
 from ..core._view cimport DEVICE, PINNED, View
-from ..blocks._manager cimport BlockRefs
 from ._storage cimport SlotStorage
-from ..blocks._ref_scope cimport RefScope
 
 cdef DType ADDRESS = as_dtype("uint64")
 
@@ -81,7 +81,7 @@ cdef class Lease:
     """Slots that keep their bytes for all work queued on its stream before it is released."""
 
     cdef RefScope scope
-    cdef vector[int32_t] places  # A slot of `cached`, or the complement of one of `temporary`.
+    cdef vector[int32_t] places  # By key: a slot of `cached`, or `~slot` of `temporary`.
     cdef list views
     cdef SlotStorage cached, temporary
     cdef ndarray table

@@ -1,4 +1,4 @@
-"""One key on its way to one slot. It is compiled, so a load that has started always settles."""
+"""Loading one key into one slot. Compiled, so that no interrupt leaves a load half settled."""
 
 import logging
 from contextlib import nullcontext
@@ -9,18 +9,18 @@ _log = logging.getLogger("kvcuda.slots")
 
 
 cdef class SlotLoad:
-    """Whoever gets to it first runs it. Make it with the lock held.
+    """A load, which the first thread to call `run` carries out. Make it with the lock held.
 
-    `copied` gives the event of its copy, or its error.
+    `copied` gives the event of the copy to the device, or the load's error.
     """
 
     cdef readonly object copied
-    cdef readonly bint is_quick
-    cdef tuple unstarted
+    cdef readonly bint is_host_hit  # The host tier has the key, so the user's `load` is not called.
+    cdef tuple unstarted  # What `run` needs, or None once it has started.
 
     def __init__(self, loader, key, target):
         self.copied, source = Promise(), loader.find(key)
-        self.is_quick = source is not None
+        self.is_host_hit = source is not None
         self.unstarted = loader, key, target, target.slot, source
 
     def run(self, bint prefetching=False):
@@ -29,7 +29,7 @@ cdef class SlotLoad:
         (loader, key, target, slot, source), self.unstarted = self.unstarted, None
         try:
             source = source or loader.read(key)
-            with loader.turn if prefetching else nullcontext():
+            with loader.prefetch_lock if prefetching else nullcontext():
                 staged = source.tier.array(source.slot)
                 target.tier.array(slot).copy_from(staged, stream=loader.stream)
                 event = loader.stream.record()
@@ -48,5 +48,5 @@ cdef class SlotLoad:
             self.copied.set_exception(error)
             if not isinstance(error, Exception):
                 raise
-            if prefetching:  # As text, or a handler that keeps records would keep the slots.
+            if prefetching:  # Log text: a stored record with the error would keep the slots alive.
                 _log.info("skipped the prefetch of %r: %s", key, repr(error))

@@ -32,11 +32,11 @@ class HeldSlot(NamedTuple):
 
 
 @cache
-def _uplink(device: Device) -> tuple[Stream, threading.Lock]:
-    """The stream of all caches' copies, which waits for no other, and the prefetches' turn at it.
+def _copy_stream(device: Device) -> tuple[Stream, threading.Lock]:
+    """The stream for the copies of all a device's caches, and the lock that prefetches take.
 
-    Copies go in order whatever their priority. So prefetches queue one at a time, and a miss has
-    at most that one ahead of it.
+    Copies run in order whatever their priority. So a prefetch holds the lock until its copy has
+    ended, and a miss has at most one prefetch ahead of it. The stream waits for no other.
     """
     return device.stream("high"), threading.Lock()
 
@@ -53,7 +53,7 @@ class Loader:
         num_staging: int,
     ) -> None:
         self.lock = lock
-        self.stream, self.turn = _uplink(device)
+        self.stream, self.prefetch_lock = _copy_stream(device)
         self.host, self.staging = (
             SlotTier(device, slot_bytes, lock, on_host=True) for _ in range(2)
         )
@@ -72,7 +72,7 @@ class Loader:
         return HeldSlot(self.host, refs)
 
     def clear(self) -> None:
-        """Forget the host tier's keys, and those being read into it. Needs the lock."""
+        """Forget the host tier's keys, and the keys being read into it. Needs the lock."""
         self._num_clears += 1
         self.host.manager.clear()
 
@@ -83,7 +83,7 @@ class Loader:
             with span("slots.load"):
                 self._load(key, held.tier.numpy(held.slot))
         except BaseException:
-            held.refs.release()  # Or the traceback would keep it.
+            held.refs.release()  # Or the traceback would keep the slot busy.
             raise
         with self.lock:
             if held.tier is self.host and num_clears == self._num_clears:
@@ -92,6 +92,7 @@ class Loader:
         return held
 
     def _take(self) -> HeldSlot:
+        """A host slot or a staging buffer. With `num_staging` busy, it waits for a copy if any."""
         while True:
             with self.lock:
                 for tier in self.host, self.staging:

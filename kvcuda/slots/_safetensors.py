@@ -52,11 +52,11 @@ class SafetensorsSource:
     """A `load` for SlotCache that reads tensors from safetensors files straight into a slot.
 
     `paths` is a file, an index such as `model.safetensors.index.json`, a folder, or a list of
-    those. In a folder with an index, that decides which tensors there are and which shard has
-    each. In one without, every `*.safetensors` file counts.
+    those. A folder's index decides which tensors there are and which shard has each. In a folder
+    without one, every `*.safetensors` file counts.
 
-    A key is a tensor's name, or a tuple of names, such as an expert's matrices. Those lie in the
-    slot in that order, each at a multiple of 256 bytes, and every other byte is zero.
+    A key is a tensor's name, or a tuple of names, such as an expert's matrices. The tensors lie in
+    the slot in that order, each at a multiple of 256 bytes, and every other byte is zero.
 
     Any number of threads may load at once. No file stays open, so there is nothing to close.
 
@@ -79,7 +79,7 @@ class SafetensorsSource:
                     )
 
     def __getstate__(self) -> dict[str, Any]:
-        """It holds only headers, so it may be copied, or sent to another process."""
+        """A source holds only headers, so it may be copied, or sent to another process."""
         return vars(self)
 
     @property

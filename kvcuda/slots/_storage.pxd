@@ -12,6 +12,6 @@ cdef class SlotStorage:
     cdef readonly int64_t slot_bytes
     cdef readonly bint on_host
     cdef vector[char*] addresses  # By slot.
-    cdef list owners
+    cdef list owners  # By slot: the Pages or the Pinning that it lies in.
 
     cdef ndarray lend(self, int32_t slot, keeper)

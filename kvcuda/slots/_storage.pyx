@@ -1,4 +1,4 @@
-"""Where each slot of a tier is."""
+"""The address and the owner of each slot's memory, for `lease` to read without Python."""
 
 from libc.stdint cimport uintptr_t
 
@@ -17,7 +17,7 @@ cdef class SlotStorage:
         self.manager = BlockManager()
 
     def assign(self, slots, int64_t stride_bytes, memory):
-        """Lay a range of slots out in Pages or a Pinning, or with None let their memory go."""
+        """Lay a range of slots out in Pages or a Pinning, or with None release their memory."""
         cdef char* address = NULL
         if memory is not None:
             address = (<Pinning?>memory).address if self.on_host else (<Pages?>memory).address
@@ -41,5 +41,5 @@ cdef class SlotStorage:
         return self.lend(slot, None)
 
     def numpy(self, int32_t slot):
-        """A view of a slot on the host. It waits for nothing."""
+        """A NumPy view of a pinned slot. Unlike `ndarray.numpy`, it waits for no queued work."""
         return self.lend(slot, None).host_array()

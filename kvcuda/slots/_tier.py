@@ -21,15 +21,15 @@ WASTE = 1 / 32  # The share of a slab that may be left over after its last slot.
 
 @dataclass(eq=False)
 class SlotSlab:
-    """It has memory while any of its slots is in use."""
+    """One allocation. `active` has the slots that belong to the tier. With none, it is freed."""
 
     slots: range
     nbytes: int
-    in_use: set[int]
+    active: set[int]
 
 
 class SlotTier(SlotStorage):
-    """The cache's lock guards it."""
+    """Slots on the device or in pinned memory. The cache's lock guards the tier."""
 
     def __init__(self, device: Device, slot_bytes: int, lock: Lock, on_host: bool) -> None:
         super().__init__(memory_pool_of(device), slot_bytes, on_host)
@@ -40,14 +40,14 @@ class SlotTier(SlotStorage):
 
     @property
     def nbytes(self) -> int:
-        return sum(slab.nbytes for slab in self._slabs if slab.in_use)
+        return sum(slab.nbytes for slab in self._slabs if slab.active)
 
     def grow(self, count: int) -> None:
-        """Add that many slots, or raise and add none."""
+        """Add `count` slots, or raise and add none."""
         if self.size + count > MAX_SLOTS:
             raise ValueError(f"a tier has at most {MAX_SLOTS:,} slots, not {self.size + count:,}")
-        slabs = [slab for slab in self._slabs if 0 < len(slab.in_use) < len(slab.slots)]
-        wanted = count - sum(len(slab.slots) - len(slab.in_use) for slab in slabs)
+        slabs = [slab for slab in self._slabs if 0 < len(slab.active) < len(slab.slots)]
+        wanted = count - sum(len(slab.slots) - len(slab.active) for slab in slabs)
         filled = self._get_memory(wanted) if wanted > 0 else []
         self._lock.begin_change()
         for slab, memory in filled:
@@ -57,8 +57,8 @@ class SlotTier(SlotStorage):
             slabs.append(slab)
         added: list[int] = []
         for slab in slabs:
-            spare = [slot for slot in slab.slots if slot not in slab.in_use][: count - len(added)]
-            slab.in_use.update(spare)
+            spare = [slot for slot in slab.slots if slot not in slab.active][: count - len(added)]
+            slab.active.update(spare)
             added += spare
         self.manager.add(added)
         self.size += count
@@ -66,34 +66,38 @@ class SlotTier(SlotStorage):
 
     def shrink(self, count: int) -> int:
         """Remove up to `count` idle slots, a slab at a time, and return how many."""
-        heat = {slot: order for order, slot in enumerate(self.manager.retirable())}
+        recency = {slot: order for order, slot in enumerate(self.manager.retirable())}
 
-        def turn(slab: SlotSlab) -> tuple[bool, bool, float]:
-            """Only an empty slab gives memory back, so one that is part empty precedes the cold."""
-            hottest = max(heat.get(slot, math.inf) for slot in slab.in_use)
-            return hottest == math.inf, len(slab.in_use) == len(slab.slots), hottest
+        def shrink_order(slab: SlotSlab) -> tuple[bool, bool, float]:
+            """Slabs with no busy slot go first, then part-empty ones, then the least recently used.
 
-        slabs = sorted((slab for slab in self._slabs if slab.in_use), key=turn)
-        doomed: list[int] = []
+            Only an empty slab gives memory back, and a part-empty one is the nearest to that.
+            """
+            newest = max(recency.get(slot, math.inf) for slot in slab.active)
+            return newest == math.inf, len(slab.active) == len(slab.slots), newest
+
+        slabs = sorted((slab for slab in self._slabs if slab.active), key=shrink_order)
+        removed: list[int] = []
         self._lock.begin_change()
         for slab in slabs:
-            idle = sorted(heat.keys() & slab.in_use, key=heat.__getitem__)[: count - len(doomed)]
-            slab.in_use.difference_update(idle)
-            doomed += idle
-        self.manager.retire(doomed)
-        self.size -= len(doomed)
+            idle = sorted(recency.keys() & slab.active, key=recency.__getitem__)
+            del idle[count - len(removed) :]
+            slab.active.difference_update(idle)
+            removed += idle
+        self.manager.retire(removed)
+        self.size -= len(removed)
         for slab in slabs:
-            if not slab.in_use:
+            if not slab.active:
                 self.assign(slab.slots, 0, None)
-        return len(doomed)
+        return len(removed)
 
     def _get_memory(self, count: int) -> list[tuple[SlotSlab, Pinning | Pages]]:
-        """Emptied slabs, and then new ones, with memory for `count` slots. It changes nothing."""
+        """Emptied slabs, and then new ones, with memory for `count` slots. Changes no state."""
         if self.on_host:
             require_host_room(count * self._stride_bytes, f"{count:,} slots")
         else:
             memory_pool_of(self._device).require_room(count * self._stride_bytes)
-        emptied = (slab for slab in self._slabs if not slab.in_use)
+        emptied = (slab for slab in self._slabs if not slab.active)
         usual_bytes, slabs = self._slab_bytes(count), []
         end = self._slabs[-1].slots.stop if self._slabs else 0
         while count > 0:

@@ -205,7 +205,9 @@ def test_past_the_bound_a_lease_raises_and_the_cache_stays_usable(dev, s, make, 
         for key in range(1 + bound):
             with cache.lease([key], stream=s) as lease:
                 copies += snapshot(lease, s)
-        with pytest.raises(kv.CacheFullError, match=f"{bound} are in use.*max_bypasses is {bound}"):
+        with pytest.raises(
+            kv.CacheFullError, match=f"max_bypasses is {bound}, with {bound} in use"
+        ):
             cache.lease([0, "more"], stream=s)
         assert counts(cache) == (0, 1, bound)
         assert use(cache, [0], dev.stream()) == [0]
