@@ -1,1 +1,1 @@
-"""Blocks by key outside the process, such as on a disk."""
+"""Blocks by key below the GPU: the host tier, the disk and a shared store."""

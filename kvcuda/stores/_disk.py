@@ -18,14 +18,12 @@ from ._disk_files import BlockFiles
 from ._disk_index import CorruptIndex, DiskEntry, DiskIndex, IndexState, IndexTables, UnknownFormat
 from ._store import ChainSpan, Segments, StoreListener, StoreWrite, checksum, size_of
 
-__all__ = ["Disk", "DiskEntry"]
-
 INDEX_NAME = "kvcuda.sqlite"
 BLOCKS_NAME = "kvcuda-blocks"
 FAILURES = OSError, sqlite3.OperationalError, UnknownFormat
-# These say nothing about the file that was being read.
-PASSING_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETIMEDOUT
-# With that many files that cannot be removed, the folder is at fault, and evicting would empty it.
+# These errors do not mean that the file being read is damaged.
+TRANSIENT_ERRORS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETIMEDOUT
+# If this many files cannot be removed, the folder is at fault, so writes stop evicting and fail.
 MAX_STUCK = 64
 
 
@@ -63,16 +61,16 @@ class Disk:
         self._index = DiskIndex(self._folder / INDEX_NAME, self._remove_strays, self._note_dropped)
         self._warn_damage, self._warn_failure, self._warn_stuck = WarnOnce(), WarnOnce(), WarnOnce()
         self.num_evictions = 0  # By this process.
-        self.last_nbytes = 0  # `nbytes` after this process's last change, which takes no query.
+        self.last_nbytes = 0  # `nbytes` as of this process's last change, for stats with no query.
         self._check_folder()
-        with self._noting_failure(OSError, sqlite3.OperationalError):
-            with self._noting_failure(), self._index.changing() as tables:
+        with self._warning_on_failure(OSError, sqlite3.OperationalError):
+            with self._warning_on_failure(), self._index.changing() as tables:
                 tables.recount()
             self._tidy()
 
     @property
     def nbytes(self) -> int:
-        """What the blocks of all processes take, with those being written."""
+        """The bytes of all processes' blocks, including blocks that are being written."""
         with self._missing_on_failure(), self._index.reading() as tables:
             return tables.live_bytes()
         return 0
@@ -82,19 +80,19 @@ class Disk:
     ) -> list[int]:
         """For each `(keys, count)`, how many of `keys[:count]` are stored.
 
-        With `used`, it waits to mark them as used.
+        With `used`, it also marks those blocks as used, which may wait for the index's lock.
         """
         depths = [0] * len(chains)
         with self._missing_on_failure(), self._index.reading() as tables:
             depths = tables.depths([(keys, min(count, len(keys))) for keys, count in chains])
         if used and any(depths):
             last = [keys[n - 1] for (keys, _), n in zip(chains, depths, strict=True) if n]
-            with self._noting_failure(*FAILURES), self._index.changing() as tables:
+            with self._warning_on_failure(*FAILURES), self._index.changing() as tables:
                 tables.touch(last, now=tables.tick(tables.state(), 1)[0])
         return depths
 
     def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
-        """A chain here has no gaps, so its start makes no difference."""
+        """A chain here has no gaps, so a span's start makes no difference."""
         return self.depths([(keys, end) for keys, _, end in spans])
 
     def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
@@ -116,7 +114,7 @@ class Disk:
     def read(self, entry: DiskEntry, room: Callable[[int, int], Segments]) -> bool:
         """Fills `room(encoding, size)`, and returns whether that holds the block.
 
-        It drops a block that is damaged, as one is for which `room` raises ValueError.
+        A damaged block is dropped. A ValueError from `room` also counts as damage.
         """
         try:
             out = room(entry.encoding, entry.size)
@@ -129,10 +127,10 @@ class Disk:
         except ValueError as error:
             cause = str(error)
         except OSError as error:
-            if error.errno in PASSING_ERRORS:
+            if error.errno in TRANSIENT_ERRORS:
                 return False
             cause = str(error)
-        with self._noting_failure(*FAILURES):
+        with self._warning_on_failure(*FAILURES):
             with self._index.changing() as tables:
                 if tables.number(entry.key) != entry.number:  # Evicted since it was found.
                     return False
@@ -144,8 +142,8 @@ class Disk:
     def write(self, writes: Sequence[StoreWrite]) -> list[int]:
         """Returns for each write how many of its leading blocks are now stored.
 
-        The whole call takes two transactions. Writes may repeat keys, and one's parent may come
-        from an earlier one. Where the budget is too small for all, the earlier ones go first.
+        The whole call takes two transactions. Writes may repeat keys, and a block's parent may be
+        in an earlier write. If the budget is too small for all, earlier writes have priority.
         """
         chains = list(map(_blocks_of, writes))
         blocks = [block for chain in chains for block in chain]
@@ -154,7 +152,7 @@ class Disk:
         if not keys:
             return [0] * len(writes)
         stored: Container[bytes] = ()
-        with self._noting_failure(*FAILURES):
+        with self._warning_on_failure(*FAILURES):
             for _ in range(MAX_STUCK):
                 with ExitStack() as until_published:
                     stored, reserved, evicted = self._reserve(keys, blocks, until_published)
@@ -171,7 +169,7 @@ class Disk:
         """Drops these blocks and their descendants, and returns their keys. Raises OSError."""
         dropped: list[bytes] = []
         try:
-            with self._noting_failure(), self._index.changing() as tables:
+            with self._warning_on_failure(), self._index.changing() as tables:
                 for number in sorted(tables.numbers(keys).values()):  # Ancestors first.
                     tables.drop(number)
                 dropped = tables.dropped_keys
@@ -181,7 +179,7 @@ class Disk:
         return dropped
 
     def distrust(self, keys: list[bytes]) -> None:
-        """`forget` drops them next, and needs them there to find their descendants."""
+        """Does nothing: `forget` follows, and needs these blocks to find their descendants."""
 
     def close(self) -> None:
         self._index.close()
@@ -192,7 +190,8 @@ class Disk:
         """Makes room for the new blocks, and evicts none of `keys`.
 
         Returns the keys that are stored, the blocks to write by their numbers, and the numbers of
-        the evicted files. Those go only after the commit, or a kill would look like damage.
+        the evicted files. The caller removes those files after the commit: a kill before it would
+        otherwise leave blocks without files, which looks like damage.
         """
         with self._index.changing() as tables:
             state = self._sweep(tables)
@@ -205,7 +204,7 @@ class Disk:
             evicted = tables.evict(lacking_bytes, spare_used=now)
             fitting = _new_blocks(wanted, stored, free_bytes + sum(evicted.values()))
             if lacking_bytes > sum(evicted.values()):
-                self._mend(tables)
+                self._check_counts(tables)
             reserved = dict(zip(numbers, fitting, strict=False))
             if reserved:
                 until_published.enter_context(self._files.writing())
@@ -215,16 +214,19 @@ class Disk:
         self.last_nbytes = state.nbytes + added_bytes
         return stored, reserved, list(evicted)
 
-    def _mend(self, tables: IndexTables) -> None:
-        """Damage to the index could leave no room for good. With all evicted, it has few rows."""
+    def _check_counts(self, tables: IndexTables) -> None:
+        """Checks the index when eviction cannot make room, since wrong counts would last for good.
+
+        That is cheap, because everything that could be evicted has been, and few rows are left.
+        """
         tables.check()
         if tables.recount():
             self._warn_damage(f"kvcuda has mended wrong counts in the index of {self._folder}")
 
     def _write_files(self, reserved: dict[int, _Block]) -> dict[bytes, DiskEntry]:
-        """Up to the first error. Returns the entries of the whole files."""
+        """Writes files up to the first error, and returns the entries of the complete ones."""
         written = {}
-        with self._noting_failure(OSError):
+        with self._warning_on_failure(OSError):
             for number, (key, _, segments, size, encoding) in reserved.items():
                 self._files.write(number, segments)
                 written[key] = DiskEntry(
@@ -234,7 +236,7 @@ class Disk:
         return written
 
     def _remove(self, numbers: Collection[int]) -> list[int]:
-        """Returns those whose files are gone. The others keep their rows, and are tried again."""
+        """Returns the numbers whose files are gone. The rest keep their rows, for a later try."""
         if stuck := self._files.remove(numbers):
             self._warn_stuck(f"kvcuda cannot remove a block's file: {next(iter(stuck.values()))}")
         return [number for number in numbers if number not in stuck]
@@ -297,7 +299,7 @@ class Disk:
             self._remove(strays)
 
     @contextmanager
-    def _noting_failure(self, *failures: type[Exception]) -> Iterator[None]:
+    def _warning_on_failure(self, *failures: type[Exception]) -> Iterator[None]:
         """Turns a corrupt index, and any of `failures`, into a warning."""
         try:
             yield
@@ -308,16 +310,17 @@ class Disk:
 
     @contextmanager
     def _missing_on_failure(self) -> Iterator[None]:
+        """Suppresses a lookup's failure, so that it misses. Warns unless the cause is transient."""
         try:
-            with self._noting_failure():
+            with self._warning_on_failure():
                 yield
         except FAILURES as error:
-            if not _is_passing(error):
+            if not _is_transient(error):
                 self._warn_failure(f"kvcuda cannot read the index of {self._folder}: {error}")
 
     def _check_folder(self) -> None:
         unreadable = suppress(OSError, sqlite3.OperationalError)
-        with closing(self._index), unreadable, self._noting_failure(), self._index.reading():
+        with closing(self._index), unreadable, self._warning_on_failure(), self._index.reading():
             pass  # Refuses an unknown format before anything is created.
         try:
             self._files.make_folder()
@@ -328,10 +331,10 @@ class Disk:
             raise OSError(error.errno, f"cannot store blocks in {self._folder}: {cause}") from error
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """Whether the index is only being made or changed, or the process is out of descriptors."""
     if isinstance(error, OSError):
-        return error.errno in PASSING_ERRORS or isinstance(error, FileNotFoundError)
+        return error.errno in TRANSIENT_ERRORS or isinstance(error, FileNotFoundError)
     return getattr(error, "sqlite_errorcode", None) in (
         sqlite3.SQLITE_BUSY,
         sqlite3.SQLITE_CANTOPEN,
@@ -349,7 +352,7 @@ def _blocks_of(write: StoreWrite) -> list[_Block]:
 def _new_blocks(
     blocks: Iterable[_Block], stored: Container[bytes], free_bytes: float = math.inf
 ) -> list[_Block]:
-    """Those that can be added in this order: each is absent, fits, and has its parent by then."""
+    """The blocks that can be added, in order: each is absent, fits, and follows its parent."""
     new: dict[bytes, _Block] = {}
     for block in blocks:
         is_absent = block.key not in stored and block.key not in new

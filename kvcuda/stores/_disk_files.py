@@ -17,11 +17,12 @@ from ._store import Segments, size_of
 
 NAME = re.compile(r"([0-9a-f]{16})\.kv")
 DIRECT_ALIGNMENT = 4096
-LEAST_BOUNCED_BYTES = 64 << 10  # A smaller file that is not aligned takes the page cache.
+# O_DIRECT moves unaligned bytes through a bounce buffer. For smaller files the page cache is used.
+LEAST_BOUNCED_BYTES = 64 << 10
 
 
 class BlockFiles:
-    """Reads and writes whole files, past the page cache where it can. Failures raise OSError."""
+    """Reads and writes whole files, with O_DIRECT where it can. Failures raise OSError."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,7 +39,7 @@ class BlockFiles:
         self._move(_write, number, block, os.O_WRONLY | os.O_CREAT)
 
     def remove(self, numbers: Iterable[int]) -> dict[int, OSError]:
-        """Returns the files that are stuck, with their errors. It goes on past those."""
+        """Tries every file, and returns the errors of those that cannot be removed, by number."""
         stuck = {}
         for number in numbers:
             try:
@@ -54,7 +55,7 @@ class BlockFiles:
         return [int(match[1], 16) for match in matches if match]
 
     def writing(self) -> AbstractContextManager[None]:
-        """Tells every process that a writer is alive. The kernel ends that if it is killed."""
+        """A lock that tells every process that a writer is alive. A killed writer loses it."""
         return self._flock(fcntl.LOCK_SH)
 
     def has_writers(self) -> bool:
@@ -100,10 +101,11 @@ class BlockFiles:
         try:
             attempt(True)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EFAULT):  # The file system, the memory.
+            # EINVAL: the file system refuses O_DIRECT. EFAULT: this kind of memory does.
+            if error.errno not in (errno.EINVAL, errno.EFAULT):
                 raise
             attempt(False)
-            self._direct = False  # Only now, since the cause may have been this file alone.
+            self._direct = False  # Only after a buffered success, or the file itself was at fault.
 
 
 def _read(fd: int, out: Segments, direct: bool) -> None:
@@ -148,7 +150,7 @@ def _transfer(
 
 
 def _after(segments: Segments, count: int) -> Segments:
-    """All but their first `count` bytes."""
+    """The segments without their first `count` bytes."""
     rest = []
     for segment in segments:
         if count < len(segment):
@@ -158,7 +160,7 @@ def _after(segments: Segments, count: int) -> Segments:
 
 
 def _aligned_head(segments: Segments) -> NDArray[np.uint8]:
-    """The start that O_DIRECT can move in place. The rest goes through an aligned buffer."""
+    """The leading bytes that O_DIRECT can move in place. The rest needs a bounce buffer."""
     first = segments[0]
     is_aligned = first.ctypes.data % DIRECT_ALIGNMENT == 0
     return first[: len(first) - len(first) % DIRECT_ALIGNMENT if is_aligned else 0]

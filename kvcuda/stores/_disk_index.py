@@ -56,7 +56,7 @@ FROM_VERSION_1 = (
     f"PRAGMA user_version = {VERSION}",
 )
 WRITER_SETTINGS = (
-    # Either would lock readers out for long. Surviving kill -9 takes no fsync.
+    # An fsync or a cache spill would lock readers out for long. Surviving kill -9 needs no fsync.
     "PRAGMA synchronous = OFF",
     "PRAGMA cache_spill = OFF",
     # A statement of many rows keeps an undo log, which would otherwise overflow to a file.
@@ -103,7 +103,7 @@ class DiskIndex:
         """
         self._path, self._on_new, self._on_dropped = path, on_new, on_dropped
         self._corrupt_inode: int | None = None
-        self._reader: sqlite3.Connection | None = None  # Kept, since lookups are many.
+        self._reader: sqlite3.Connection | None = None  # Kept open, since lookups are frequent.
         self._reader_inode: int | None = None
         self._reader_lock = threading.Lock()
         # Connections for changes that no thread is using, with their files' inodes. A thread takes
@@ -196,14 +196,14 @@ class DiskIndex:
         with suppress(FileNotFoundError):
             if self._path.stat().st_ino == corrupt:
                 self._path.unlink()
-        # Never open an existing one: closing it would drop the process's SQLite locks on it.
+        # Never open an existing file: closing it would drop the process's SQLite locks on it.
         with suppress(FileExistsError):
             self._path.touch(0o600, exist_ok=False)
         inode = self._path.stat().st_ino
         return self._connect(WRITE_WAIT_SECONDS), inode
 
     def _set_up_writer(self, db: sqlite3.Connection) -> None:
-        with db:  # First of all, as another version's schema may look corrupt to this one.
+        with db:  # Check the format first: another version's schema may look corrupt.
             db.execute("BEGIN")
             # A flipped bit can leave a trigger that still runs, and quietly counts wrongly.
             if self._check_format(db) == VERSION and not _has_our_schema(db):
@@ -223,7 +223,8 @@ class DiskIndex:
         if application == version == 0 and _pragma(db, "schema_version") == 0:
             return None
         flipped_bits = (application ^ APPLICATION_ID).bit_count() + (version ^ VERSION).bit_count()
-        # The next version is refused whatever its schema. Any later one is sure to have another.
+        # Our schema under a header that is one bit off is damage. But the next version may keep
+        # this schema, so it is refused below. Any later version must have another schema.
         if flipped_bits == 1 and version != VERSION + 1 and _has_our_schema(db):
             raise sqlite3.DatabaseError("its header has changed")
         if application != APPLICATION_ID:
@@ -248,7 +249,7 @@ class DiskIndex:
                 raise CorruptIndex(str(error)) from error
 
     def _means_damage(self, code: int) -> bool:
-        if code == sqlite3.SQLITE_READONLY:  # One byte of the header can say so.
+        if code == sqlite3.SQLITE_READONLY:  # A damaged header can mark a writable file read-only.
             return os.access(self._path, os.W_OK, effective_ids=True)
         return code == sqlite3.SQLITE_ERROR
 
@@ -284,7 +285,10 @@ class IndexTables:
         return dict(self._for_values("SELECT key, number FROM blocks WHERE key IN ({})", keys))
 
     def depths(self, chains: Sequence[tuple[Sequence[bytes], int]]) -> list[int]:
-        """One query settles every chain that is absent, whole, or lacks only its last block."""
+        """For each `(keys, count)`, how many of `keys[:count]` are stored.
+
+        One query settles every chain that is absent, whole, or lacks only its last block.
+        """
         probes = [keys[i] for keys, n in chains for i in {0, n - 2, n - 1} if 0 <= i < n]
         stored = self.numbers(probes)
 
@@ -318,7 +322,7 @@ class IndexTables:
             raise sqlite3.DatabaseError(verdict)
 
     def recount(self) -> bool:
-        """Works the total and each block's children out again. Returns whether any was wrong."""
+        """Recomputes `nbytes` and each block's `children`. Returns whether any was wrong."""
         total = """(SELECT ifnull(sum(size), 0) FROM blocks)
             + (SELECT ifnull(sum(size), 0) FROM loose)"""
         children = "(SELECT count(*) FROM blocks AS child WHERE child.parent = blocks.number)"
@@ -329,12 +333,12 @@ class IndexTables:
         return sum(self._db.execute(statement).rowcount for statement in statements) > 0
 
     def tick(self, state: IndexState, count: int) -> range:
-        """Values of the clock that nothing has had yet, for file numbers and times of use."""
+        """`count` unused values of the clock, for file numbers and times of use."""
         self._db.execute("UPDATE state SET clock = clock + ?", [count])
         return range(state.clock, state.clock + count)
 
     def touch(self, keys: Sequence[bytes], now: int) -> None:
-        """Marks blocks as used. Their ancestors inherit that by the time they are leaves."""
+        """Marks blocks as used. A parent inherits the time when its child is dropped."""
         self._for_values("UPDATE blocks SET used = ? WHERE key IN ({})", keys, now)
 
     def reserve(self, files: Sequence[tuple[int, int]]) -> None:

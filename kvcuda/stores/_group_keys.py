@@ -1,4 +1,4 @@
-"""A block's key outside the process. In memory each group has its own index, but not there."""
+"""A block's key in a store. All groups share a store's index, so each needs keys of its own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def stored_keys(keys: list[bytes], group: int) -> Sequence[bytes]:
 
 
 class GroupKeys(Sequence[bytes]):
-    """Derives a key when it is read, since a store reads only a few of a long chain's."""
+    """Derives each key on access, since a store looks at only a few keys of a long chain."""
 
     def __init__(self, keys: list[bytes], group: int) -> None:
         self._keys, self._suffix = keys, bytes([group])

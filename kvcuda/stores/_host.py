@@ -1,7 +1,7 @@
 """Blocks by key in pinned memory: the host tier, and the scratch of the tiers below it.
 
 `HostBlocks` knows the device's blocks only as the ids that it is told to copy. Its caller keeps
-those from being reused until the transfer's event.
+those blocks from being reused until the transfer's event.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ class NoRoom(MemoryError):
 class HostBlocks:
     """One group's blocks in `memory`, which is None if the tier has no room for any.
 
-    Every call needs the PrefixCache's lock, but `segments_to_fill`, `drain`, `close` and those for
-    new scratch.
+    Every method needs the PrefixCache's lock, except `segments_to_fill`, `drain`, `close`,
+    `new_scratch` and `new_spaced_scratch`.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class HostBlocks:
         return {view.encoding: view for view in views}, buffers
 
     def take(self, count: int) -> BlockRefs:
-        """Up to that many blocks, evicting if it must."""
+        """Up to `count` blocks with no keys, evicting if it must."""
         manager = self.manager
         if manager.num_idle() < count:
             manager.collect_released()
@@ -104,7 +104,7 @@ class HostBlocks:
         self.manager.collect_released(False)
 
     def count_hits(self, keys: list[bytes], start: int, end: int) -> None:
-        """Tell the policy that these were asked for, wherever they were found."""
+        """Tell the policy that `keys[start:end]` were a hit, whichever tier served it."""
         refs = self.manager.new_refs()
         refs.match(keys, start, end, early=True)
         refs.count_hits()
@@ -130,17 +130,20 @@ class HostBlocks:
     def save(
         self, blocks: list[int], target: BlockRefs, stream: Stream, after: Sequence[Event]
     ) -> Event:
-        """Queue a copy of the device's `blocks` into `target`, which is released with its end."""
+        """Queue a copy of the device's `blocks` into `target`, and release `target` after it."""
         return self._transfer(False, blocks, target, stream, after)
 
     def load(
         self, source: BlockRefs, blocks: list[int], stream: Stream, after: Sequence[Event]
     ) -> Event:
-        """Likewise from `source` into the device's `blocks`. It follows a save that is queued."""
+        """Queue a copy of `source` into the device's `blocks`, and release `source` after it.
+
+        If a save into `source` is still queued, the copy waits for that save.
+        """
         return self._transfer(True, blocks, source, stream, after)
 
     def settle(self) -> None:
-        """Bring what has arrived within the memory of the blocks, as raw blocks always are."""
+        """A packed tier moves new blocks' spills into its own memory. Raw blocks have none."""
 
     def drain(self) -> None:
         if self.manager.size:
@@ -153,7 +156,7 @@ class HostBlocks:
     def _transfer(
         self, load: bool, blocks: list[int], refs: BlockRefs, stream: Stream, after: Sequence[Event]
     ) -> Event:
-        """It starts after `after`. If it raises, `stream` waits for the part that was queued."""
+        """The copy waits for `after`. On an error, `stream` waits for the part that was queued."""
         try:
             event = queue_transfer(
                 self._mover, load, blocks, refs.ids(), stream, after, "high" if load else "low"

@@ -26,7 +26,7 @@ INSTALL = "pip install 'kvcuda[mooncake]' and apt install libibverbs1 libnuma1 l
 CONNECT_SECONDS = 2.0
 EXIT_SECONDS = 70.0  # Mooncake gives up on a frozen peer by itself within 60.
 KEYS_PER_TRANSFER = 256  # A client fails the transfers beyond about 2,000 that wait for one peer.
-# One runs while the next asks the master. More are no quicker, and each spins on a core.
+# One load transfers while the next asks the master. More are no quicker, and each spins on a core.
 CONCURRENT_LOADS = 2
 
 # Mooncake's error codes.
@@ -53,7 +53,7 @@ def bindings() -> Any:
 
 @contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
-    """Mooncake links Go's runtime for etcd, which is not used here, but takes these as it loads."""
+    """Restores the handlers that Go's runtime replaces on import. Mooncake links it for etcd."""
     sigaction = ctypes.CDLL(None).sigaction
     taken = signal.SIGBUS, signal.SIGFPE, signal.SIGPIPE, signal.SIGSEGV, signal.SIGURG
     saved = {int(number): ctypes.create_string_buffer(256) for number in taken}  # Struct sigaction.
@@ -87,7 +87,7 @@ class MooncakeStore:
         self._master, self._address = master, (match[1], int(match[2]))
         self._lend_bytes = read_int(lend_bytes, "lend_bytes", 0, 2**62)
         self._protocol, self._rdma_devices = protocol, rdma_devices
-        # TCP needs no registration, and it would open those buffers to the client's peers.
+        # TCP needs no registration, and it would expose the buffers to the client's peers.
         self._must_register = protocol != "tcp"
         self._registered: dict[int, weakref.finalize[[int], Any]] = {}  # By address.
         self._client: Any = None
@@ -201,7 +201,7 @@ class MooncakeStore:
         return codes
 
     def _register(self, array: NDArray[Any]) -> None:
-        """Until the array is freed. Registering is slow, and the same scratch comes many times."""
+        """Register an array until it is freed, since registering is slow and scratch is reused."""
         address, client, registered = array.ctypes.data, self._client, self._registered
 
         def unregister(address: int) -> None:
@@ -222,7 +222,7 @@ class MooncakeStore:
 
 
 def _close_at_exit(weak: weakref.ref[MooncakeStore]) -> None:
-    """Mooncake's own handler would free the client under a call that is stuck, and crash."""
+    """Wait for running calls, or Mooncake's exit handler would free their client and crash."""
     if (store := weak()) and store._process == os.getpid():
         store.close()
         with store._lock:

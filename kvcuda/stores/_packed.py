@@ -1,7 +1,7 @@
-"""A host tier of packed blocks that keeps no memory but its bodies, whatever the data.
+"""A host tier of packed blocks that stays within its budget, however badly they pack.
 
-Bodies are pinned once and fill the budget. So each slab of spills is the body of a block that is
-taken for the purpose, and the number of blocks that the tier holds follows how well they pack.
+The bodies are pinned once, and fill the whole budget. Spills are stored in slabs, each of which is
+the body of a block taken for that purpose. So the worse the blocks pack, the fewer the tier holds.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ class PackedHostBlocks(HostBlocks):
         super().__init__(cache, memory, manager, True, recorder)
         self._spills = spills_of(memory)
         self._spills.own_slabs = True
-        self._evicted = (
-            manager.lost_keys
-        ) = []  # Another group that shares the memory may evict too.
-        # New blocks, which are filled once the event has completed.
+        # Blocks whose spills are to be dropped. The manager collects them, because another group
+        # that shares the memory may evict this group's blocks.
+        self._evicted = manager.lost_keys = []
+        # New blocks whose spills are not in slabs yet, each with the event of the copy, if any.
         self._arriving: deque[tuple[BlockRefs, Event | None]] = deque()
 
     def take(self, count: int) -> BlockRefs:
@@ -63,6 +63,7 @@ class PackedHostBlocks(HostBlocks):
         return event
 
     def settle(self) -> None:
+        """Move the spills of blocks that have arrived from the device's pool into slabs."""
         arrived = []
         while self._arriving and ((event := self._arriving[0][1]) is None or event.done()):
             arrived.append(self._arriving.popleft()[0])
@@ -76,7 +77,7 @@ class PackedHostBlocks(HostBlocks):
             self._move_spills()
 
     def _move_spills(self) -> bool:
-        """False if every block is in use. The rest then stay in the pool until the next call."""
+        """False if no block is idle for a slab. Spills then stay in the pool for now."""
         self._drop_evicted()
         return self._spills.leave_pool(self._take_slab)
 
@@ -85,7 +86,7 @@ class PackedHostBlocks(HostBlocks):
         return (body_of(self._memory, refs.ids()[0]), refs) if refs else None
 
     def _drop_evicted(self) -> None:
-        """Blocks that are still held, as after a reset, keep their spills until they are taken."""
+        """Free evicted blocks' spills. A block still held, as after a reset, waits for `take`."""
         self.manager.collect_released()
         evicted = [
             host_block for host_block in self._evicted if not self.manager.is_in_use(host_block)

@@ -19,30 +19,30 @@ from ..offload._transfer import POLL_SECONDS
 from ._host import HostBlocks
 from ._store import Store
 
-THREADS = 16  # That read and verify one block each.
-LOAD_THREADS = 4  # That run one hit each, for a Batch.
+READ_THREADS = 16  # Each reads and verifies one block at a time.
+LOAD_THREADS = 4  # Each loads one hit of a Batch at a time.
 MAX_PREFETCHES = 64
 
 T = TypeVar("T")
 E = TypeVar("E")  # An entry: what a store needs to know to read one block.
-# Each gives the scratch through which its block is to be copied on, or None for a miss.
+# One task for each block. Its result is the HostBlocks that has the block, or None for a miss.
 Reads = list[Task[HostBlocks | None]]
 
 
 class StoreReader(ABC, Generic[E]):
     """The threads and the pipeline of one store. A subclass finds its blocks and reads them.
 
-    `hosts` is the host tier, by group. `lock` guards those and the scratch.
+    `hosts` is the host tier, by group. `lock` guards the host tier and the scratch.
     `read` and `lift` must not be interrupted, so they are for worker threads.
     """
 
     def __init__(self, store: Store, hosts: Sequence[HostBlocks], lock: Lock) -> None:
         self.store, self._hosts, self._lock = store, hosts, lock
         self._closed = False
-        self.ignored: set[bytes] = set()  # Keys from which on no prompt's blocks are to be read.
+        self.ignored: set[bytes] = set()  # These keys and their descendants must not be read.
         self._num_forgets = 0
-        # Each kind of work has its own threads, so that slow work never stands before quick work.
-        self._threads = Workers(THREADS, "kvcuda-read")
+        # Each kind of work has its own threads, so that quick work never queues behind slow work.
+        self._threads = Workers(READ_THREADS, "kvcuda-read")
         self._searcher = Workers(1, "kvcuda-search")
         self.loaders = Workers(LOAD_THREADS, "kvcuda-hit")  # For calls of `read`.
         self._prefetcher = Workers(1, "kvcuda-prefetch")
@@ -63,7 +63,7 @@ class StoreReader(ABC, Generic[E]):
         return self._searcher.start(Task(search))
 
     def start_prefetch(self, prefetch: Callable[[], T]) -> Future[T] | None:
-        """Run calls of `lift` in the background. None if too many are waiting, or it is closed."""
+        """Run calls of `lift` in the background. None if too many wait, or no thread takes it."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -91,7 +91,7 @@ class StoreReader(ABC, Generic[E]):
                         break
 
     def lift(self, group: int, chain: KeyChain, end: int) -> None:
-        """Read a chain's first `end` blocks into the host tier, as far as they fit.
+        """Read a chain's first `end` blocks into the host tier, as far as they fit: a prefetch.
 
         It reads a few batches at a time, so that a hit never has many reads ahead of its own.
         """
@@ -112,7 +112,7 @@ class StoreReader(ABC, Generic[E]):
                 ancestors = manager.new_refs()
                 depth = ancestors.match(keys, 0, stop, early=True)
                 refs = host.take(stop - depth)
-            # The keys are cut again, since the host may have gained or lost some of the chain.
+            # Not `wanted`: the host may have gained or lost some of the chain during the query.
             count = self._lift(group, keys[depth:stop], refs)
             with self._lock:
                 is_trusted = num_forgets == self._num_forgets
@@ -146,13 +146,13 @@ class StoreReader(ABC, Generic[E]):
         """Fill blocks of the host tier. Returns how many leading blocks arrived intact."""
 
     def _may_get_scratch(self) -> bool:
-        """Whether those that have all the scratch now are sure to give it back."""
+        """Whether to wait when all scratch is in use, because its holders will give it back."""
         return True
 
     def _batches(
         self, group: int, keys: list[bytes]
     ) -> Generator[tuple[HostBlocks, BlockRefs], None, None]:
-        """Intact blocks in order, a few at a time, while the next ones are being read."""
+        """Yields intact blocks in order, a few at a time, while the next ones are being read."""
         entries = deque(self._find(group, keys))
         batches: deque[tuple[BlockRefs, Reads]] = deque()
         try:
@@ -166,10 +166,10 @@ class StoreReader(ABC, Generic[E]):
                     refs, reads = batches[0]
                     for scratch, alike in groupby(intact(reads)):
                         yield scratch, refs.split(0, len(list(alike)))
-                    if refs:  # What is left in it did not arrive.
+                    if refs:  # The batch's remaining blocks did not arrive.
                         break
                     batches.popleft()[0].release()
-                elif self._may_get_scratch():  # Copies, or other threads, have it all.
+                elif self._may_get_scratch():  # Queued copies or other hits hold all the scratch.
                     time.sleep(POLL_SECONDS)
                 else:
                     break
@@ -182,7 +182,7 @@ class StoreReader(ABC, Generic[E]):
                 refs.release()
 
     def _take(self, entries: deque[tuple[HostBlocks, E]]) -> BlockRefs | None:
-        """Room for a batch of the first entries, which have one encoding."""
+        """Scratch for a batch of leading entries of one encoding. None if too little is idle."""
         scratch = entries[0][0]
         alike = takewhile(lambda pair: pair[0] is scratch, islice(entries, scratch.batch))
         count = len(list(alike))

@@ -20,8 +20,8 @@ from ._shared_values import TRAILER, encode, names_of
 from ._store import ChainSpan, StoreDown, StoreListener, StoreWrite, size_of
 
 KEYS_PER_QUERY = 1024
-WRITE_PATIENCE = 4  # No request waits for a write, so it gets that many times the timeout.
-MAX_DAMAGED = 1 << 16
+WRITE_PATIENCE = 4  # No request waits for a write, so it gets this multiple of the timeout.
+MAX_DAMAGED = 1 << 16  # Keys of bad values that are remembered, to be saved over.
 
 T = TypeVar("T")
 Buffers = list[NDArray[np.uint8]]
@@ -31,7 +31,7 @@ class SharedStore(Protocol):
     """What `PrefixCache(shared=...)` takes. A call must leave its buffers alone once it ends."""
 
     def contains(self, keys: list[str]) -> Iterable[bool]:
-        """Whether it has each key."""
+        """Whether the store has each key."""
 
     def load(self, keys: list[str], buffers: Buffers) -> Iterable[int]:
         """For each key, how many bytes it wrote to the start of that buffer, or -1."""
@@ -41,7 +41,7 @@ class SharedStore(Protocol):
 
 
 class SharedTier:
-    """A `Store` on top of a `SharedStore`. No read waits for it longer than `timeout` seconds."""
+    """A `Store` on top of a `SharedStore`. No read waits longer than `timeout` seconds."""
 
     tier = "shared"
 
@@ -57,7 +57,7 @@ class SharedTier:
         # A container's repr would spell out all the KV in it.
         name = type(store).__name__ if isinstance(store, Sized) else f"{store!r:.100}"
         self.caller = StoreCaller(name, partial(self._ask, [bytes(32)]))
-        self._damaged: set[bytes] = set()  # The store has these, but they must be written again.
+        self._damaged: set[bytes] = set()  # Keys whose stored values must be saved over.
 
     def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
         with suppress(StoreDown):
@@ -70,22 +70,23 @@ class SharedTier:
         return [False] * len(keys)
 
     def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
-        """Asking for a whole chain at each new block would cost more as a sequence grows.
+        """Checks only the new blocks and their parent, and earlier ones if that parent is absent.
 
-        So the block before the new ones vouches for the rest, except at a hit, which comes once.
+        Checking a whole chain at each new block would cost more as a sequence grows. A hit comes
+        once for each request, so its chain is checked from the start.
         """
-        near = [
+        tails = [
             ChainSpan(keys, 0 if used else max(start - 1, 0), end) for keys, start, end in spans
         ]
-        depths = self._first_absent(near, self._has_intact)
-        lost = [i for i, span in enumerate(near) if 0 < span.start == depths[i]]
-        earlier = [ChainSpan(near[i].keys, 0, near[i].start) for i in lost]
+        depths = self._first_absent(tails, self._has_intact)
+        lost = [i for i, span in enumerate(tails) if 0 < span.start == depths[i]]
+        earlier = [ChainSpan(tails[i].keys, 0, tails[i].start) for i in lost]
         for i, depth in zip(lost, self._first_absent(earlier, self._has_intact), strict=True):
             depths[i] = depth
         return depths
 
     def write(self, writes: Sequence[StoreWrite]) -> list[int]:
-        """Saves those blocks that the store lacks, all in one call."""
+        """Saves the blocks that the store lacks, all in one call."""
         blocks = {
             keys[i]: (encoding, segments)
             for keys, first, blocks, encoding in writes
@@ -110,7 +111,7 @@ class SharedTier:
         def load() -> list[int]:
             try:
                 sizes = self._store.load(names_of(keys), list(buffers))
-                return _one_each("load", len(keys), map(operator.index, sizes))
+                return _one_per_key("load", len(keys), map(operator.index, sizes))
             finally:
                 release()
 
@@ -137,14 +138,14 @@ class SharedTier:
         self.caller.report(f"a value is damaged: {cause}")
 
     def close(self) -> None:
-        """The store itself stays open, since it is the caller's."""
+        """The `SharedStore` stays open, since the user owns it."""
         self.caller.close()
 
     def _call(self, function: Callable[[], T], patience: int) -> T:
         return self.caller.finish(self.caller.start(function), patience * self._timeout)
 
     def _ask(self, keys: Sequence[bytes]) -> list[bool]:
-        return _one_each("contains", len(keys), map(bool, self._store.contains(names_of(keys))))
+        return _one_per_key("contains", len(keys), map(bool, self._store.contains(names_of(keys))))
 
     def _contains(self, keys: Sequence[bytes], patience: int = 1) -> list[bool]:
         found: list[bool] = []
@@ -161,23 +162,23 @@ class SharedTier:
     def _first_absent(
         self, spans: Sequence[ChainSpan], has: Callable[[list[bytes]], list[bool]]
     ) -> list[int]:
-        """Each span's first absent block, or its end. They share queries, and stop at a miss."""
+        """The position of each span's first absent block, or its end. The spans share queries."""
         depths = [span.start for span in spans]
-        going = [i for i, span in enumerate(spans) if span.start < span.end]
-        while going:
+        unsettled = [i for i, span in enumerate(spans) if span.start < span.end]
+        while unsettled:
             asked = {
                 i: spans[i].keys[depths[i] : min(depths[i] + KEYS_PER_QUERY, spans[i].end)]
-                for i in going
+                for i in unsettled
             }
-            answers, going = iter(has([key for keys in asked.values() for key in keys])), []
+            answers, unsettled = iter(has([key for keys in asked.values() for key in keys])), []
             for i, keys in asked.items():
                 depths[i] += (count := [*islice(answers, len(keys)), False].index(False))
                 if count == KEYS_PER_QUERY and depths[i] < spans[i].end:
-                    going.append(i)
+                    unsettled.append(i)
         return depths
 
 
-def _one_each(method: str, num_keys: int, answers: Iterable[T]) -> list[T]:
+def _one_per_key(method: str, num_keys: int, answers: Iterable[T]) -> list[T]:
     if len(listed := list(answers)) != num_keys:
         raise ValueError(f"{method} gave {len(listed)} answers for {num_keys} keys")
     return listed

@@ -23,7 +23,7 @@ class SharedReader(StoreReader[bytes]):
     store: SharedTier
 
     def __init__(self, store: SharedTier, hosts: Sequence[HostBlocks], lock: Lock) -> None:
-        # By group: the same scratch as each encoding sees it, and each of its blocks as a buffer.
+        # Each group has one scratch memory, with a view for each encoding and a buffer per block.
         spaced = [host.new_spaced_scratch(TRAILER.size) for host in hosts]
         self._scratch = [by_encoding for by_encoding, _ in spaced]
         self._buffers = [buffers for _, buffers in spaced]
@@ -44,8 +44,8 @@ class SharedReader(StoreReader[bytes]):
     def _read(
         self, group: int, entries: list[bytes], scratch: HostBlocks, refs: BlockRefs, reads: Reads
     ) -> None:
-        host_blocks, by_group = refs.ids(), self._buffers
-        with self._lock:  # The call holds them too, since it may outlive a hit that timed out.
+        host_blocks, by_group = refs.ids(), self._buffers  # `close` may replace `_buffers`.
+        with self._lock:  # The call holds the blocks too, since it may outlive a hit that gave up.
             in_use = scratch.manager.new_refs(host_blocks)
         if self._closed:
             return
@@ -58,6 +58,7 @@ class SharedReader(StoreReader[bytes]):
     def _verify(
         self, group: int, key: bytes, host_block: int, call: StoreCall[list[int]], index: int
     ) -> HostBlocks | None:
+        """Wait for value `index` of `call`. Returns the scratch of its encoding, or None if bad."""
         try:
             if (nbytes := self.store.finish_load(call)[index]) < 0:
                 # The store may go on listing a value that it cannot give, such as an overlong one.
@@ -77,15 +78,15 @@ class SharedReader(StoreReader[bytes]):
         return None
 
     def _may_get_scratch(self) -> bool:
-        if is_lost := self.store.caller.has_overdue:
+        if has_overdue := self.store.caller.has_overdue:
             self.store.caller.report("calls that it has not answered still have the buffers")
-        return not is_lost
+        return not has_overdue
 
     def _count_liftable(self, group: int, keys: list[bytes]) -> int:
         return len(list(self._find(group, keys)))
 
     def _lift(self, group: int, keys: list[bytes], refs: BlockRefs) -> int:
-        """Through scratch, since the host tier's blocks have no room for a trailer."""
+        """Copies through scratch, since the host tier's blocks have no room for a trailer."""
         host, host_blocks, count = self._hosts[group], refs.ids(), 0
         with (
             closing(self._batches(group, keys[: len(host_blocks)])) as batches,

@@ -16,7 +16,7 @@ from ._store import Segments, checksum
 
 MAGIC, VERSION = b"KVCU", 1
 TRAILER = struct.Struct("<32sQIHH4s")  # Key, size, checksum, encoding, version, magic.
-# With the version in its name, a value never takes the place of one that older replicas read.
+# The name has the version, so that a new format never replaces values that older replicas read.
 NAME_PREFIX = f"kvcuda/{VERSION}/"
 
 
@@ -33,7 +33,7 @@ def encode(key: bytes, encoding: int, block: Segments, value: NDArray[np.uint8])
 
 
 def decode(key: bytes, buffer: NDArray[np.uint8], nbytes: int) -> tuple[int, NDArray[np.uint8]]:
-    """The encoding and the block in a buffer's first `nbytes`. ValueError unless it is `key`'s."""
+    """The encoding and the block in `buffer[:nbytes]`. ValueError unless intact and `key`'s."""
     if not TRAILER.size <= nbytes <= len(buffer):
         raise ValueError(f"it has {nbytes:,} bytes")
     block = buffer[: nbytes - TRAILER.size]

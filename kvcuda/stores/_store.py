@@ -34,17 +34,17 @@ class StoreWrite(NamedTuple):
 
 
 class StoreDown(Exception):
-    """The store cannot be used for now. It has already counted that, and warned."""
+    """The store cannot be used for now. The raiser has counted the error, and warned."""
 
 
 class StoreListener(Protocol):
-    """Is told, on any thread, what this process learns of a store's contents."""
+    """Hears, on any thread, what this process learns of a store's contents."""
 
     def stored(self, group: int, chain: KeyChain, first: int, end: int) -> None:
-        """It has a chain's first `end` blocks, of which those from `first` on are new."""
+        """The store has a chain's first `end` blocks, of which those from `first` on are new."""
 
     def removed(self, names: Iterable[bytes]) -> None:
-        """It lacks the blocks with these `stored_keys`."""
+        """The store lacks the blocks with these `stored_keys`."""
 
 
 class Store(Protocol):
@@ -54,25 +54,26 @@ class Store(Protocol):
 
     @property
     def tier(self) -> str:
-        """Its name in the stats."""
+        """The tier's name in the stats."""
 
     def reach(self, spans: Sequence[ChainSpan]) -> list[int]:
-        """How deep each chain goes, for a caller that has the blocks before its span."""
+        """The depth of a hit on each chain, for a caller that has the blocks before its span."""
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         """Whether each key is stored. They need not form a chain."""
 
     def resume_at(self, spans: Sequence[ChainSpan], used: bool) -> list[int]:
-        """The first block to write of each chain, whose span is new. May raise StoreDown.
+        """Where writing must start in each chain, whose span was just published.
 
-        With `used`, the chains were hits, and must not be the next to be evicted.
+        With `used`, the chains were hits, and must not be the next to be evicted. May raise
+        StoreDown.
         """
 
     def write(self, writes: Sequence[StoreWrite]) -> list[int]:
         """How many leading blocks of each write are now stored. May raise StoreDown."""
 
     def distrust(self, keys: list[bytes]) -> None:
-        """These blocks were forgotten as they were written, so later copies must replace them."""
+        """Let later writes replace these blocks, which were forgotten while being written."""
 
     def close(self) -> None: ...
 
@@ -82,7 +83,7 @@ def size_of(segments: Segments) -> int:
 
 
 def checksum(key: bytes, encoding: int, block: Segments) -> int:
-    """zlib releases the GIL, so threads verify blocks side by side."""
+    """CRC-32 of the key and the block. zlib releases the GIL, so threads verify in parallel."""
     crc = zlib.crc32(key, encoding)
     for segment in block:
         crc = zlib.crc32(segment.data, crc)

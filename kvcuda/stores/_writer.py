@@ -3,9 +3,9 @@
 Decoding publishes one block at a time in many sequences, and a call of a store costs more than a
 block. So the writer lets a backlog gather for a moment, and writes it all together.
 
-Until then a new block is held in the host tier, or copied to scratch if that tier has no room. The
-writer takes any others from a tier that still has them. What it finds nowhere is dropped, and the
-next publish or hit of that prompt tries again.
+Until it is written, a new block is held in the host tier, or copied to scratch if that tier has no
+room. Any other block that the store lacks is taken from the host or the GPU, if still there. A
+block that is nowhere is dropped, and the next publish or hit of that prompt tries again.
 """
 
 from __future__ import annotations
@@ -29,9 +29,10 @@ from ._host import HostBlocks, NoRoom
 from ._store import ChainSpan, Store, StoreDown, StoreWrite
 
 GATHER_SECONDS = 0.05
-MAX_BACKLOG = 1 << 22  # The keys that a backlog's chains keep in memory.
-CHAIN_KEYS = 16  # A chain counts as that many more, which bounds their number too.
-MAX_REMEMBERED = 1 << 20  # Dropped blocks that are no longer counted if they are written later.
+MAX_BACKLOG = 1 << 22  # The most keys that a backlog's chains may keep in memory.
+CHAIN_KEYS = 16  # Each chain counts as this many extra keys, which bounds the number of chains.
+# A dropped block leaves `num_dropped` if it is written later. Only this many are tracked for that.
+MAX_TRACKED_DROPS = 1 << 20
 
 # Copies the device's blocks for `keys[start:end]`, up to the first miss, into a group's scratch.
 Fetch = Callable[[int, list[bytes], int, int, HostBlocks], tuple[BlockRefs, list[Event]]]
@@ -45,8 +46,8 @@ class BlockRun:
     chain: KeyChain
     first: int
     end: int
-    is_hit: bool = False  # Mark it as used, so that it is not evicted first.
-    depth: int = 0  # How much of it the store has.
+    is_hit: bool = False  # The store must mark the chain as used, so as not to evict it first.
+    depth: int = 0  # How many of the chain's leading blocks the store has.
 
     @property
     def keys(self) -> list[bytes]:
@@ -61,30 +62,34 @@ class Backlog:
         self.num_keys = self.num_bytes = 0
         self.on_host: list[BlockRefs] = []
         self.in_scratch: list[tuple[int, BlockRefs]] = []  # With their groups.
-        self.copies: dict[tuple[int, bytes], tuple[int, Event]] = {}  # Scratch, by group and key.
+        # By group and key: a block of scratch, and the event of the copy that fills it.
+        self.copies: dict[tuple[int, bytes], tuple[int, Event]] = {}
         self.began, self.is_due = 0.0, Promise[None]()
 
 
 class StoreWriter:
-    """`hosts` is the host tier, by group. All but `flush` and `close` need `lock`."""
+    """The writes to one store. `hosts` is the host tier, by group.
+
+    Every method but `flush` and `close` needs `lock`.
+    """
 
     def __init__(self, store: Store, hosts: Sequence[HostBlocks], lock: Lock, fetch: Fetch) -> None:
         self.store, self._hosts, self._lock, self._fetch = store, hosts, lock, fetch
         self._scratch = [host.new_scratch(host.packed) for host in hosts]
-        self._num_copies = [0] * len(hosts)
+        self._num_copies = [0] * len(hosts)  # By group: the scratch blocks that backlogs hold.
         self._waiting, self._writing = Backlog(), Backlog()
         self._dropped: set[tuple[int, bytes]] = set()
-        self._num_forgotten = 0
+        self._num_untracked = 0  # Dropped blocks beyond MAX_TRACKED_DROPS.
         self._thread = Workers(1, "kvcuda-write")
         self._warn_once = WarnOnce()
         self.flush()  # Starts the thread, so that no step has to.
 
     @property
     def num_dropped(self) -> int:
-        return len(self._dropped) + self._num_forgotten
+        return len(self._dropped) + self._num_untracked
 
     def add(self, group: int, chains: list[tuple[KeyChain, int, int]]) -> None:
-        """Queue each chain's blocks from `first` to `end`. If those are equal, it was a hit."""
+        """Queue each chain's blocks from `first` to `end`. `first == end` reports a hit."""
         backlog, host = self._waiting, self._hosts[group]
         runs, was_empty, num_new = backlog.runs, not backlog.runs, 0
         for chain, first, end in chains:
@@ -101,7 +106,7 @@ class StoreWriter:
             self._hurry()
         if was_empty and runs:
             backlog.began = time.monotonic()
-            if not self._thread.offer(Task(self._run)):
+            if not self._thread.offer(Task(self._write_backlog)):
                 self._waiting = Backlog()
                 self._finish(backlog)
                 self._warn("the main thread has returned, or no thread can be started")
@@ -113,7 +118,10 @@ class StoreWriter:
     def copy(
         self, group: int, keys: list[bytes], blocks: list[int], stream: Stream, after: list[Event]
     ) -> Event | None:
-        """Likewise for blocks that the host tier did not take: copy as many as fit to scratch."""
+        """Copy device blocks that the host tier did not take to scratch, as many as fit.
+
+        Call it before `add`. The blocks must not be rewritten before the event, if there is one.
+        """
         backlog, scratch = self._waiting, self._scratch[group]
         # One batch is kept for `_fetch`.
         room = scratch.manager.size - scratch.batch - self._num_copies[group]
@@ -142,7 +150,7 @@ class StoreWriter:
         return event
 
     def cut(self, is_bad: Callable[[KeyChain], bool], at: int) -> None:
-        """Write nothing more from position `at` on, of the chains that are bad from there."""
+        """Cancel the writes from position `at` on, in each chain for which `is_bad` is true."""
         for backlog in self._waiting, self._writing:
             for run in backlog.runs.values():
                 if is_bad(run.chain) and (end := max(at - run.chain.offset, 0)) < run.end:
@@ -171,7 +179,8 @@ class StoreWriter:
     def _hurry(self) -> None:
         self._waiting.is_due.set_result(None)
 
-    def _run(self) -> None:
+    def _write_backlog(self) -> None:
+        """Let the waiting backlog gather, and then write it."""
         backlog = self._waiting
         backlog.is_due.wait(backlog.began + GATHER_SECONDS - time.monotonic())
         with self._lock:
@@ -195,7 +204,7 @@ class StoreWriter:
                 self._finish(backlog)
 
     def _write_batch(self, unfinished: deque[BlockRun], backlog: Backlog) -> None:
-        """Write the next blocks of the first runs. A run stays only if all of those were stored."""
+        """Write one batch from the leading runs. A run is given up at its first failed block."""
         found: list[tuple[BlockRun, HostBlocks, BlockRefs]] = []
         events: list[Event] = []
         room = [host.batch for host in self._hosts]
@@ -230,7 +239,7 @@ class StoreWriter:
     def _find(
         self, run: BlockRun, most: int, backlog: Backlog, events: list[Event]
     ) -> tuple[HostBlocks, BlockRefs]:
-        """Host memory with up to `most` of a run's next blocks. Adds to `events` what fills it."""
+        """Up to `most` of a run's next blocks in pinned memory. Adds their copies to `events`."""
         host, scratch = self._hosts[run.group], self._scratch[run.group]
         end = min(run.depth + most, run.first if run.depth < run.first else run.end)
         names = ((run.group, run.keys[i]) for i in range(run.depth, end))
@@ -247,6 +256,7 @@ class StoreWriter:
         return scratch, refs
 
     def _finish(self, backlog: Backlog) -> None:
+        """Count what was not written, announce what was, and release the backlog's blocks."""
         for run in backlog.runs.values():
             if self._dropped:
                 self._uncount_written(run)
@@ -261,13 +271,17 @@ class StoreWriter:
 
     def _count_dropped(self, run: BlockRun) -> None:
         for i in range(max(run.depth, run.first), run.end):
-            if len(self._dropped) < MAX_REMEMBERED:
+            if len(self._dropped) < MAX_TRACKED_DROPS:
                 self._dropped.add((run.group, run.keys[i]))
             else:
-                self._num_forgotten += 1
+                self._num_untracked += 1
 
     def _uncount_written(self, run: BlockRun) -> None:
-        """Blocks that were dropped before lie among the run's new ones, or just before those."""
+        """Remove the run's written blocks from `_dropped`.
+
+        Before the run's new blocks, the search stops at the first block that was not dropped, so
+        that its cost does not grow with the chain.
+        """
         for i in reversed(range(run.depth)):
             name = run.group, run.keys[i]
             if i < run.first and name not in self._dropped:
@@ -276,7 +290,7 @@ class StoreWriter:
 
 
 def _sleep_until(event: Event) -> None:
-    """The driver's own wait would spin on a core for as long as the model's step takes."""
+    """Polls, because the driver's wait would spin on a core for the model's whole step."""
     nap = POLL_SECONDS
     while not event.done():
         time.sleep(nap)

@@ -65,7 +65,8 @@ def test_probes_go_on_after_one_has_found_no_thread(store, monkeypatch):
     tier.close()
 
 
-def test_loads_with_no_thread_give_their_scratch_back(s, store):
+def test_loads_with_no_thread_give_their_scratch_back(host, store):
+    s = host.stream()
     with Engine(s, shared=store) as other:
         other.serve(prompt("ab"))
     with Engine(s, shared=store) as engine:
@@ -113,7 +114,8 @@ def test_exit_finishes_a_save_or_gives_it_up(hangs):
     assert outcome == (0, hangs, not hangs), result.stderr
 
 
-def test_a_writer_that_found_no_thread_writes_once_there_is_one(s, folder):
+def test_a_writer_that_found_no_thread_writes_once_there_is_one(host, folder):
+    s = host.stream()
     with refusing_threads(), one_warning("no thread can be started"):
         engine = Engine(s, disk=folder)
         engine.serve(prompt("a"))
