@@ -6,6 +6,7 @@ on the requests and on the batch's answers, so tensor-parallel ranks can each ru
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Protocol
 import kvcuda as kv
 
 BLOCK_SIZE = 16
+RETRY_SECONDS = 0.001  # Between polls, while sends hold the blocks that a lone request needs.
 
 
 class Runner(Protocol):
@@ -114,10 +116,16 @@ class Engine:
             elif budget > 1:
                 budget //= 2  # A window's blocks are given up between chunks, so less may fit.
             else:
-                break  # The request can never fit, and `commit` raises CacheFullError.
+                break  # `commit` raises CacheFullError, which tells whether waiting can help.
         if not plan:
             return
-        step = self.batch.commit(seqs, starts, counts, **self.runner.padding(sum(counts)))
+        try:
+            step = self.batch.commit(seqs, starts, counts, **self.runner.padding(sum(counts)))
+        except kv.CacheFullError as error:
+            if not error.can_retry:
+                raise
+            time.sleep(RETRY_SECONDS)  # The next step's `poll` frees the blocks of ended sends.
+            return
         tokens: list[int] = []
         wanted: list[int] = []
         for work in plan:

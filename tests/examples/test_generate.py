@@ -248,6 +248,25 @@ def test_a_request_that_can_never_fit_raises(host):
         count_on(host, [[1], [2] * 40], 3, num_blocks=2, chunk=16)
 
 
+def test_a_lone_request_waits_for_the_blocks_that_sends_hold(host):
+    class Prefill(engine.Engine):
+        def finish(self, seq, request):
+            endpoint.send(seq, "absent", request_id=request.id, timeout=0.2)
+            super().finish(seq, request)
+
+    cache = kv.PagedCache(kv.CacheSpec(1, 1, 4, 16, "float32"), 3, device=host)
+    with (
+        kv.PrefixCache(cache, model="counter") as prefix,
+        kv.Endpoint(cache, "prefill", model="counter") as endpoint,
+    ):
+        batch = kv.Batch(prefix, max_rows=8, max_blocks=8, stream=host.stream())
+        prefill = Prefill(batch, Counter(), chunk=16)
+        requests = prefill.generate([[n] * 40 for n in range(3)], 1)
+        assert [request.generated for request in requests] == [[1], [2], [3]]
+        with pytest.raises(kv.CacheFullError, match="an empty cache would refuse too"):
+            prefill.generate([[4] * 49], 1)
+
+
 def test_no_new_tokens(host, tiny):
     assert tokens_of(host, ["paged"], "--model", tiny, "--max-new-tokens=0") == [[]]
 
