@@ -56,6 +56,7 @@ def test_it_drops_descendants_in_every_tier_and_spares_the_rest(s, tmp_path, kin
         assert [engine.serve(prompt(names)) for names in ("abcde", "abcy")] == [3, 3]
         engine.prefix.flush()
         assert other.load(prompt("abcde")) == 5
+        other.prefix.flush()  # Or its earlier hit could write the blocks back after `forget`.
         engine.prefix.forget(prompt("abc"), salt="another tenant")
         assert engine.load(prompt("abc"), "another tenant") == 0
 
