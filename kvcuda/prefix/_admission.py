@@ -84,7 +84,7 @@ class Admission:
     @property
     def _is_over(self) -> bool:
         """Whether it has been closed, or a `reset` or `forget` has voided its hit."""
-        return self.seq._scope.ended or self.seq._generation != self._tiers.generation
+        return self.seq._scope.ended or self.seq._is_stale()
 
     @property
     def tag(self) -> int:
@@ -152,7 +152,7 @@ class Admission:
         seq, tiers, chain = self.seq, self._tiers, self.seq._chain
         tiers.lock.begin_change()
         self._stop_loading()
-        if seq._generation != tiers.generation:  # Its hit is from old weights, or is forgotten.
+        if seq._is_stale():  # Its hit is from old weights, or is forgotten.
             seq._hold_hit(0)
             self._num_loaded, self._num_read = 0, Counter()
         depth = self._depth

@@ -10,6 +10,7 @@ from ..blocks._errors import CacheFullError
 from ..blocks._manager import BlockRefs
 from ..core._stream import Event, Stream
 from ..offload._transfer import POLL_SECONDS
+from ._capacity import describe_shortage
 from ._tiers import CacheTiers
 
 T = TypeVar("T")
@@ -38,14 +39,13 @@ def with_room(
             refs.release()
             unheld = size - manager.num_held
             if count > unheld or time.monotonic() >= deadline:
-                soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
+                message, can_retry = describe_shortage(count, free, size, "block"), total <= size
+                if unheld > free:
+                    message += f"; {unheld:,} will be once queued work has run"
+                if can_retry and tiers.sessions:
+                    message += "; transfer sessions hold blocks until they have ended"
                 tiers.capacity.num_refusals += 1
-                raise CacheFullError(
-                    f"{count:,} more blocks are needed, and {free:,} of {size:,} are free" + soon,
-                    needed=count,
-                    free=free,
-                    can_retry=total <= size,
-                )
+                raise CacheFullError(message, needed=count, free=free, can_retry=can_retry)
         time.sleep(POLL_SECONDS)
 
 

@@ -129,7 +129,7 @@ class Batch(BatchOps):
             self._ready = sorted(still_open, key=attrgetter("_number"))
 
     def _settle_sessions(self) -> bool:
-        """Of those that have ended on every rank. Returns whether an open sequence still waits."""
+        """Settle the sessions that have ended on every rank. Returns whether a recv is awaited."""
         if not (sessions := self._sessions.copy()):
             return False
         outcomes = [each.outcome or (PENDING, False) for each in sessions]
@@ -137,12 +137,16 @@ class Batch(BatchOps):
         with self._tiers.lock:
             self._tiers.require_open()
             self._catch_up()
-            for each, (num_valid, has_whole_blocks) in zip(sessions, agreed, strict=True):
-                if num_valid != PENDING:
-                    self._tiers.lock.begin_change()
-                    each.settle(num_valid, bool(has_whole_blocks))
-                    self._sessions.remove(each)
-                    self._ready += [] if each.is_send else [cast(BatchSequence, each.seq)]
+            pending = []
+            for session, (num_valid, has_whole_blocks) in zip(sessions, agreed, strict=True):
+                if num_valid == PENDING:
+                    pending.append(session)
+                    continue
+                self._tiers.lock.begin_change()
+                session.settle(num_valid, bool(has_whole_blocks))
+                if not session.is_send:
+                    self._ready.append(cast(BatchSequence, session.seq))
+            self._sessions[: len(sessions)] = pending  # Other threads may have appended more.
         return any(not (each.is_send or each.seq._scope.ended) for each in self._sessions)
 
     def _advance(self, waiting: list[Admission]) -> bool:

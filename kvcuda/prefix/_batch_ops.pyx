@@ -19,12 +19,12 @@ from ..core._lock cimport Lock
 from ..core._stream cimport Event, Stream
 from ..paged._step cimport Step
 from ..paged._table cimport MAX_COUNT, BlockTable, default_max_tokens
-from ._batch_sequence cimport NEVER_CURRENT, BatchSequence
+from ._batch_sequence cimport BatchSequence
 from ._token_chain cimport TokenChain
 from ._groups cimport LayerGroup, GroupBlocks
 from ._step_plan cimport COUNTS, ROWS, STARTS, StepPlan
 from ._capacity cimport DeviceCapacity
-from ._sequence cimport Sequence
+from ._sequence cimport NEVER_CURRENT, Sequence
 from ._step_update cimport StepUpdate
 
 from ..blocks._ref_scope import end_postponed
@@ -100,7 +100,10 @@ cdef class BatchOps:
         listed = self.read_sequences(seqs)
         if counts is None:
             if flat.size() != <size_t>len(listed):
-                raise ValueError(f"tokens has {flat.size()} entries, but seqs has {len(listed)}")
+                raise ValueError(
+                    f"tokens has {flat.size()} entries, but seqs has {len(listed)}; give one token "
+                    "for each sequence, or say with counts= how many each gets"
+                )
             for i in range(len(listed)):
                 seq = PyTuple_GET_ITEM(listed, i)
                 (<BatchSequence>seq)._chain.append_one(flat[i])
@@ -177,12 +180,12 @@ cdef class BatchOps:
             for i in plan.active:
                 seq = <BatchSequence>plan.seqs[i]
                 seq.find_quiet_range()
-                if seq.is_stale:
+                if seq.needs_row_update:
                     self.refresh_rows(seq)
             event = self.launch_tables(plan, steps)
         except MemoryError:  # For the table or for copies. What the sequences hold is in doubt.
             for seq in plan.seqs:
-                seq._generation, seq.quiet_before = NEVER_CURRENT, 0
+                seq.generation, seq.quiet_before = NEVER_CURRENT, 0
             update.fence_blocks(self.stream.mark((), ()))
             self.lock.end_change()
             raise
@@ -225,7 +228,7 @@ cdef class BatchOps:
             table = <BlockTable>self.tables[blocks.group.index]
             table.set_row(seq.row, blocks.first, blocks.refs.held, blocks.unchanged)
             blocks.unchanged = blocks.first + blocks.refs.held.size()
-        seq.is_stale = False
+        seq.needs_row_update = False
         return 0
 
     def _publish(self, BatchSequence seq, num_tokens):
@@ -258,8 +261,8 @@ cdef class BatchOps:
                 needed.push_back(theirs.group.is_state & parent.has_state)
                 held.push_back(theirs.refs.held.size())
             if not self.capacity.fits(needed):
-                raise self.capacity.refusal(needed, held)
-            seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent._generation)
+                raise self.capacity.refusal(needed, held, (parent,), self)
+            seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent.generation)
             update = StepUpdate(self.groups, [], self.stream)
             for theirs, ours in zip(parent._groups, seq._groups):
                 group = theirs.group.index
@@ -290,7 +293,7 @@ cdef class BatchOps:
         for blocks in seq._groups:
             (<GroupBlocks>blocks).holds_host_copies = True
         self.num_calls += 1
-        seq.batch, seq.is_stale, seq._number = self, True, self.num_calls
+        seq.batch, seq.needs_row_update, seq._number = self, True, self.num_calls
         seq.row, seq.free_rows = self.free_rows.pop(), self.free_rows
         return seq
 
@@ -400,9 +403,13 @@ cdef class BatchOps:
 
 
 cdef int check_start(BatchSequence seq, int64_t start, str name) except -1:
-    if not seq.start <= start <= seq.end:
-        raise ValueError(
-            f"{name} is {start}, but must be from {seq.start} to {seq.end}: a first start is "
-            "num_cached, and a later one lies between the last start and the last end"
+    if start > seq.end:
+        why = (
+            f"only {seq.end} tokens were hits or have been committed, and the others have no KV "
+            "until a commit covers them"
         )
-    return 0
+    elif start < seq.start:
+        why = f"the KV before {seq.start} is already final, by the hit or an earlier start"
+    else:
+        return 0
+    raise ValueError(f"{name} is {start}, but must be from {seq.start} to {seq.end}: {why}")

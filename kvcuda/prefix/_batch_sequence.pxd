@@ -4,17 +4,13 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 from ._sequence cimport Sequence
 
 
-cdef enum:
-    NEVER_CURRENT = -1  # The generation of a sequence that must not publish: its KV is in doubt.
-
-
 @cython.final
 cdef class BatchSequence(Sequence):
     cdef object batch
     cdef list free_rows  # The batch's. Its own row goes back there when it ends.
     cdef int32_t row  # -1 once it has.
     cdef bint is_ready, is_closed, has_state
-    cdef bint is_stale  # A row of a table lacks some of its ids.
+    cdef bint needs_row_update  # A row of a table lacks some of its ids.
     cdef uint64_t last_call  # The last one that listed it, to tell if a call lists it twice.
     cdef readonly uint64_t _number  # Rises in the order in which its batch's sequences were made.
     cdef int32_t num_received  # Its tokens that a hit or a recv gave, or 0 without a recv.

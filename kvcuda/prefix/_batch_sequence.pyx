@@ -68,7 +68,7 @@ cdef class BatchSequence(Sequence):
         self.leave_row()
         self.release_blocks()
         self._end_copies()
-        if self.num_published > self._num_found and self._generation == self.tiers.generation:
+        if self.num_published > self._num_found and not self._is_stale():
             self.tiers.note_end(self._chain, self.num_published, self.ending)
 
     def _end_copies(self):

@@ -211,17 +211,17 @@ class PrefixCache:
 
         It is for KV that turned out bad, and blocks until the disk has dropped them too. This
         process ignores them in a shared store. Open sequences that go through them keep their
-        blocks, but publish nothing.
+        blocks, but publish nothing and cannot be sent, and running sends of those blocks fail.
         """
         chain = self._read_prompt(tokens, salt, extras, extras_at)
-        at = read_int(start, "start", 0, chain.num_tokens) // chain.block_size
-        if at < len(chain.keys):
-            self._tiers.run_whole(forget, self._tiers, chain.keys, at)
+        if (start := read_int(start, "start", 0, chain.num_tokens)) < chain.num_tokens:
+            self._tiers.run_whole(forget, self._tiers, chain, start)
 
     def reset(self, model: str | None = None) -> None:
         """Forget every block, because the weights have changed. With a store, they need a new name.
 
-        Sequences that are open keep their blocks, but publish nothing.
+        Open sequences keep their blocks, but publish nothing and cannot be sent. Their running
+        sends fail.
         """
         model = self._model if model is None else model
         digest = model_digest(self._format, model)
@@ -238,6 +238,8 @@ class PrefixCache:
             self._tiers.lock.begin_change()
             self._model, self._digest = model, digest
             self._tiers.generation += 1
+            for session in self._tiers.sessions.copy():
+                session.fail_if_stale()
             self._tiers.ends.clear()
             for group in self._tiers.groups:
                 group.manager.clear()

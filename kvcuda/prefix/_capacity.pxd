@@ -21,4 +21,6 @@ cdef class DeviceCapacity:
     cdef void suppose_free(self, int group, int32_t block) noexcept
     cdef void stop_supposing(self) noexcept
     cpdef start_taking(self, int group, vector[int64_t] needed)
-    cdef object refusal(self, const vector[int64_t]& needed, const vector[int64_t]& held)
+    cdef object refusal(
+        self, const vector[int64_t]& needed, const vector[int64_t]& held, tuple seqs, batch
+    )

@@ -4,6 +4,8 @@ from typing import final
 from ..blocks._manager import BlockManager
 from ..blocks._units import UnitAllocator
 
+def describe_shortage(needed: int, free: int, size: int, unit: str, where: str = "") -> str: ...
+
 @final
 class DeviceCapacity:
     num_refusals: int

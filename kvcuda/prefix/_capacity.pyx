@@ -1,5 +1,7 @@
 """Whether the device has room for so many blocks of each group, in a pool or in separate caches."""
 
+from collections import Counter
+
 cimport cython
 
 from ..blocks._manager cimport BlockManager
@@ -51,8 +53,10 @@ cdef class DeviceCapacity:
         if self.allocator is not None:
             self.allocator.reserved_units = self.units_needed(needed, group + 1)
 
-    cdef object refusal(self, const vector[int64_t]& needed, const vector[int64_t]& held):
-        """The error for a call that does not fit, whose own sequences keep `held` blocks."""
+    cdef object refusal(
+        self, const vector[int64_t]& needed, const vector[int64_t]& held, tuple seqs, batch
+    ):
+        """The error for a Batch's call that does not fit, and whose `seqs` keep `held` blocks."""
         cdef int64_t wanted = 0, free = 0, size = 0, whole = 0
         cdef bint can_retry = True
         cdef BlockManager manager
@@ -71,11 +75,35 @@ cdef class DeviceCapacity:
                 if needed[group] > self.num_free(group):
                     wanted, free, size = needed[group], self.num_free(group), manager.size
                     where = f" in group {group}" if needed.size() > 1 else ""
-        scale, unit = (self.unit_bytes, "bytes") if self.unit_bytes else (1, "blocks")
+        scale, unit = (self.unit_bytes, "byte") if self.unit_bytes else (1, "block")
+        message = describe_shortage(wanted * scale, free * scale, size * scale, unit, where)
+        if not can_retry:
+            message += "; an empty cache would refuse too"
+        elif self.allocator is not None and are_only_holders(seqs, self.managers):
+            can_retry = False  # Blocks are never moved, so no wait would free a unit.
+            message += "; the call's own sequences are spread over too many of the pool's units"
+        elif batch._sessions:
+            message += "; transfer sessions hold blocks until they have ended and poll() is called"
         return CacheFullError(
-            f"{wanted * scale:,} more {unit} are needed{where}, and {free * scale:,} of "
-            f"{size * scale:,} are free{'' if can_retry else '; an empty cache would refuse too'}",
-            needed=wanted * scale,
-            free=free * scale,
-            can_retry=can_retry,
+            message, needed=wanted * scale, free=free * scale, can_retry=can_retry
         )
+
+
+def describe_shortage(needed, free, size, str unit, str where=""):
+    """The start of a CacheFullError's message. `unit` is a noun in the singular."""
+    return (
+        f"{needed:,} more {unit}{' is' if needed == 1 else 's are'} needed{where}, and "
+        f"{free:,} of {size:,} {'is' if free == 1 else 'are'} free"
+    )
+
+
+cdef bint are_only_holders(tuple seqs, tuple managers) except -1:
+    """Whether nothing but these sequences holds a block, in any group."""
+    for group, manager in enumerate(managers):
+        holders = Counter([block for seq in seqs for block in seq._groups[group].refs.ids()])
+        if len(holders) < manager.num_held:
+            return False
+        for block, count in holders.items():
+            if count < manager.holders(block):
+                return False
+    return True

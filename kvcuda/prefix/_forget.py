@@ -1,8 +1,8 @@
 """`PrefixCache.forget`: dropping a block and its descendants from every tier, for good.
 
-Whatever still has the bad KV could bring it back: a sequence that publishes, a load, a prefetch or
-a write that is under way. So all of those are stopped in the same hold of the lock that clears the
-memory, and this process reads none of it from the disk until that has been cleared too.
+Whatever still has the bad KV could spread it: a sequence that publishes or is sent, or a load, a
+prefetch or a write that is under way. So all of those are stopped in the same hold of the lock that
+clears the GPU and the host. This process also ignores the blocks on the disk until they are gone.
 """
 
 from __future__ import annotations
@@ -12,13 +12,15 @@ from collections.abc import Iterable
 from ..blocks._key_chain import KeyChain
 from ..stores._group_keys import stored_keys
 from ._groups import LayerGroup
-from ._tiers import NEVER_CURRENT, CacheTiers
+from ._tiers import CacheTiers
+from ._token_chain import TokenChain
 
 MAX_FORGOTTEN = 1 << 20  # Calls of `forget` whose keys must be ignored in a shared store.
 
 
-def forget(tiers: CacheTiers, keys: list[bytes], at: int) -> None:
-    """Drop `keys[at]` of a prompt's keys."""
+def forget(tiers: CacheTiers, chain: TokenChain, start: int) -> None:
+    """Drop the block that has the chain's token `start`, and all its descendants."""
+    keys, at = chain.keys, start // chain.block_size
     with tiers.forget_lock:
         with tiers.lock:
             tiers.require_open()
@@ -28,6 +30,9 @@ def forget(tiers: CacheTiers, keys: list[bytes], at: int) -> None:
                     "make a new PrefixCache, with a new model name"
                 )
             tiers.collect_released()
+            _stop_sequences(tiers, chain, start)
+            if at == len(keys):  # A partial block has no key, so only sequences have it.
+                return
             family = _forget_in_memory(tiers, keys, at)
         if tiers.shared:
             tiers.shared.distrust(_in_groups(family, tiers.groups))
@@ -37,8 +42,18 @@ def forget(tiers: CacheTiers, keys: list[bytes], at: int) -> None:
             tiers.readers[0].ignored.discard(keys[at])
 
 
+def _stop_sequences(tiers: CacheTiers, chain: TokenChain, start: int) -> None:
+    """Make the sequences that have the bad block stale, and fail the sends that include it."""
+    bad = {seq for seq in tiers.sequences() if seq._chain.shares_token(chain, start)}
+    for seq in bad:
+        seq._mark_stale()
+    for session in tiers.sessions.copy():
+        if session.seq in bad and session.num_tokens > start - start % chain.block_size:
+            session.fail_if_stale()
+
+
 def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[bytes]:
-    """Returns the keys of the block, and of the descendants that this process knows."""
+    """Returns the keys of block `at`, and of the descendants that this process knows."""
     key, family = keys[at], set(keys[at:])
     seen: dict[int, KeyChain] = {}  # By id. Many blocks come from one chain, which may be long.
 
@@ -53,8 +68,7 @@ def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[byte
     for reader in tiers.readers:
         reader.ignore(key)
     for seq in tiers.sequences():
-        if leads_through(seq._chain):
-            seq._generation = NEVER_CURRENT
+        leads_through(seq._chain)  # Adds the sequence's later keys to `family`.
     for writer in tiers.writers:
         writer.cut(leads_through, at)
     for group in tiers.groups:

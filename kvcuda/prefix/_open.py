@@ -41,7 +41,7 @@ def open_sequence(
         load = HitLoad(tiers, group, keys, range(on_device, limit), blocks, after, scope)
         load.queue_from_host(limit)
         seq._num_found = on_device
-        _accept(tiers, seq, load, on_device)
+        _accept(seq, load, on_device)
         return seq, load, on_device
 
     with ExitStack() as on_error:
@@ -52,13 +52,13 @@ def open_sequence(
         with tiers.lock:
             tiers.require_open()
             tiers.lock.begin_change()
-            _accept(tiers, seq, load, on_device)
+            _accept(seq, load, on_device)
             load.cancel()
             depth, blocks = seq._num_found, seq._groups[0]
             read = load.count_read(depth - on_device)
             tiers.count_tokens(chain, depth, depth - on_device, read)
             was_read = any(read.values())
-            if depth and seq._generation == tiers.generation:
+            if depth and not seq._is_stale():
                 copies = WriteThrough(group, tiers.writers)
                 copies.add_hit(blocks, chain, depth, was_read)
                 copies.send(tiers.idle_stream, [scope.stream.record()] if was_read else [])
@@ -66,7 +66,7 @@ def open_sequence(
     return seq
 
 
-def _accept(tiers: CacheTiers, seq: Sequence, load: HitLoad, first: int) -> None:
+def _accept(seq: Sequence, load: HitLoad, first: int) -> None:
     """Make what has been queued a hit at once, for streams that wait for it. Needs the lock."""
     if not load.copies:
         return
@@ -75,7 +75,7 @@ def _accept(tiers: CacheTiers, seq: Sequence, load: HitLoad, first: int) -> None
     blocks, start, end = seq._groups[0], seq._num_found, first + load.num_queued
     filling = blocks.group.manager.new_refs(blocks.refs.ids(start, end))
     filling.ready = last = load.copies[-1].event  # Loads end in the order they were queued.
-    if seq._generation == tiers.generation:  # Or it may have been forgotten while it was read.
+    if not seq._is_stale():  # `forget` or `reset` may have run while the blocks were being read.
         filling.set_keys(seq._chain, start)
     filling.release(last)
     seq._num_found, load.copies = end, []

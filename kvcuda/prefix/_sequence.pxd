@@ -7,12 +7,16 @@ from ._token_chain cimport TokenChain
 from ._groups cimport GroupBlocks
 
 
+cdef enum:
+    NEVER_CURRENT = -1  # The generation of a sequence whose KV was forgotten, or is in doubt.
+
+
 cdef class Sequence:
     cdef object tiers
     cdef readonly RefScope _scope
     cdef readonly TokenChain _chain
     cdef readonly tuple _groups  # Its GroupBlocks.
-    cdef public int64_t _generation  # It publishes only while this is the cache's.
+    cdef int64_t generation  # The sequence is stale unless this equals the cache's generation.
     cdef public int64_t _num_found  # In blocks.
     cdef int64_t num_published  # Likewise. Its hit counts.
     cdef int64_t receiving_end  # A recv is writing its unpublished blocks before this position.
@@ -25,6 +29,7 @@ cdef class Sequence:
     cdef int setup(
         self, tiers, RefScope scope, TokenChain chain, int64_t generation, ref_lists
     ) except -1
+    cpdef bint _is_stale(self) except -1
     cdef int require_open(self) except -1
     cdef int refuse_receiving(self) except -1
     cdef GroupBlocks only_group(self)

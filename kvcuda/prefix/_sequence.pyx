@@ -30,7 +30,7 @@ cdef class Sequence:
     cdef int setup(
         self, tiers, RefScope scope, TokenChain chain, int64_t generation, ref_lists
     ) except -1:
-        self.tiers, self._scope, self._chain, self._generation = tiers, scope, chain, generation
+        self.tiers, self._scope, self._chain, self.generation = tiers, scope, chain, generation
         self._groups = tuple(map(GroupBlocks, tiers.groups, ref_lists))
         self.listed = []
         scope.ref_lists += ref_lists
@@ -133,7 +133,7 @@ cdef class Sequence:
         stream.refuse_capture("publish()")
         with tiers.lock:
             tiers.require_open()
-            if self._generation != tiers.generation:  # Some of its KV is from the old weights.
+            if self._is_stale():
                 return
             tiers.collect_released()
             self.last_publish = self._scope.record()
@@ -159,7 +159,7 @@ cdef class Sequence:
 
     def _set_keys_again(self):
         """Its twin's copy of its first blocks has been evicted, so its own take their place."""
-        if not self._scope.ended and self._generation == self.tiers.generation:
+        if not (self._scope.ended or self._is_stale()):
             self._set_keys(self.num_published)
 
     def fork(self):
@@ -174,7 +174,7 @@ cdef class Sequence:
         chain = self._chain.copy()
         with self.tiers.lock:
             refs = blocks.group.manager.new_refs(blocks.refs.ids())
-            other = new_sequence(self.tiers, scope, chain, self._generation, refs)
+            other = new_sequence(self.tiers, scope, chain, self.generation, refs)
         other._num_found, other.num_published = self._num_found, self.num_published
         other.last_publish = self.last_publish
         return other
@@ -190,6 +190,13 @@ cdef class Sequence:
             self.release_blocks()
             if self.only_group().group.host_manager.size:
                 self.end_soon()
+
+    cpdef bint _is_stale(self) except -1:
+        """Whether its KV may be bad or from old weights, and so must not be published or sent."""
+        return self.generation != self.tiers.generation
+
+    def _mark_stale(self):
+        self.generation = NEVER_CURRENT
 
     def _end(self):
         """The rest of `close`. Needs the lock."""

@@ -16,7 +16,7 @@ from ..core._stream cimport Event, Stream
 from ._batch_sequence cimport BatchSequence
 from ._groups cimport LayerGroup, GroupBlocks
 from ._capacity cimport DeviceCapacity
-from ._sequence cimport Sequence
+from ._sequence cimport NEVER_CURRENT, Sequence
 from ._step_update cimport StepUpdate
 
 # One group's `blocks` in a session, of which the first begins at `first_token`. In a window, only
@@ -41,6 +41,8 @@ cdef class SessionBlocks:
     cdef readonly tuple outcome  # What `end` was given, or None until then.
     cdef list ref_lists  # By group.
     cdef int64_t block_size
+    cdef int64_t generation  # The sequence's, when the session began.
+    cdef object fail  # The callback that `watch` was given, or None.
 
     def __cinit__(self, Sequence seq not None, caches, bint is_send, num_tokens):
         seq.require_open()
@@ -53,6 +55,12 @@ cdef class SessionBlocks:
         if batch is not None:
             batch._require_stream("a transfer")
         with tiers.lock:
+            self.generation = seq.generation
+            if is_send and seq._is_stale():
+                raise ValueError(
+                    f"the sequence cannot be sent, because {why_stale(seq)}; open its tokens "
+                    "again, and recompute them"
+                )
             if batch is None:
                 tiers.collect_released()
                 self.share_own_blocks(num_tokens)
@@ -76,6 +84,7 @@ cdef class SessionBlocks:
         block lacks tokens that are out of sight.
         """
         self.seq.tiers.sessions.discard(self)
+        self.fail = None
         if not is_batched(self.seq):
             self.release()
             if not self.is_send:
@@ -92,6 +101,8 @@ cdef class SessionBlocks:
         """Act on the outcome that a Batch's ranks have agreed on. Needs the lock."""
         seq = <BatchSequence?>self.seq
         if not (self.is_send or seq._scope.ended):
+            if seq.generation != self.generation:  # `forget` has declared the arriving KV bad.
+                num_valid = 0
             if num_valid < self.num_tokens:
                 num_valid -= num_valid % self.block_size
             if num_valid > self.num_cached:
@@ -108,6 +119,19 @@ cdef class SessionBlocks:
             (<BatchSequence>seq).is_ready = self.is_send
         elif not self.is_send:
             seq.receiving_end = self.blocks_for(self.num_tokens)
+
+    def watch(self, fail):
+        """After `register`: call `fail(reason)` if `forget` or `reset` makes a send's KV stale.
+
+        `fail` must not wait, since it may be called under the cache's lock.
+        """
+        if self.is_send and self.outcome is None:
+            self.fail = fail
+            self.fail_if_stale()  # Another thread may have made it so since the session began.
+
+    cpdef fail_if_stale(self):
+        if (fail := self.fail) is not None and self.seq._is_stale():
+            fail(why_stale(self.seq))
 
     cpdef release(self):
         """Before `register`, this is all that it takes to give the session up."""
@@ -150,11 +174,19 @@ cdef class SessionBlocks:
         cdef int64_t final = max(seq.start, min(seq.end, seq.num_known))
         self.read_num_tokens(num_tokens, min(seq.num_tokens, final))
         cdef int64_t count = self.num_tokens, end = self.blocks_for(count)
+        cdef int64_t least = 0
         for blocks in seq._groups:
             if blocks.group.is_state:
                 self.require_state()
-            elif blocks.group.first_live(count) < blocks.first:
-                raise ValueError(f"num_tokens is {count}, but the window has moved past that")
+            elif blocks.first < blocks.first_whole:  # A recv filled only what was in sight then.
+                least = max(least, <int64_t>seq.num_received)
+            elif blocks.first:
+                least = max(least, blocks.group.end_of_sight(blocks.first - 1))
+        if count < least:
+            raise ValueError(
+                f"num_tokens is {count}, but must be at least {least}: the window has moved past "
+                "the KV that fewer tokens need"
+            )
         for blocks in seq._groups:
             group, first = blocks.group, blocks.group.first_live(count)
             if group.is_state:
@@ -182,7 +214,7 @@ cdef class SessionBlocks:
             needed.push_back(size if self.num_cached < count else 0)
             held.push_back(blocks.refs.held.size())
         if not capacity.fits(needed):
-            raise capacity.refusal(needed, held)
+            raise capacity.refusal(needed, held, (seq,), seq.batch)
         seq.tiers.lock.begin_change()
         update = StepUpdate(seq.tiers.groups, [], self.stream)
         for blocks in seq._groups:
@@ -213,8 +245,14 @@ cdef class SessionBlocks:
                 blocks.refs.add(refs.held[i])
             blocks.unchanged = 0
         seq.start = seq.end = seq.num_received = num_valid
-        seq.is_stale, seq.quiet_before = True, 0
+        seq.needs_row_update, seq.quiet_before = True, 0
         return 0
+
+
+cdef str why_stale(Sequence seq):
+    if seq.generation == NEVER_CURRENT:
+        return "forget() has declared its KV bad, or a failed call has left that in doubt"
+    return "it was opened before reset(), so its KV may be from the old weights"
 
 
 cdef inline bint is_batched(Sequence seq) noexcept:

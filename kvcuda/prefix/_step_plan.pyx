@@ -47,7 +47,8 @@ cdef class StepPlan:
             if capacity.fits(self.needed):
                 return len(self.seqs)
             if raising:
-                raise capacity.refusal(self.needed, self.count_kept())
+                batch = (<BatchSequence>self.seqs[0]).batch
+                raise capacity.refusal(self.needed, self.count_kept(), self.seqs, batch)
             return num_fitting
         finally:
             capacity.stop_supposing()

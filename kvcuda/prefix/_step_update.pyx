@@ -6,7 +6,7 @@ Chains publish after the taking, since a switch to a cached copy can use room up
 
 cimport cython
 
-from ._batch_sequence cimport NEVER_CURRENT
+from ._sequence cimport NEVER_CURRENT
 from ._token_chain cimport TokenChain
 from ._write_through cimport WriteThrough
 
@@ -42,12 +42,12 @@ cdef class StepUpdate:
         """Note a start, and which blocks that lets the sequence publish."""
         seq.start = start
         cdef int64_t final = min(start, seq._chain.num_tokens), size = seq._chain.block_size
-        if final >= (seq.num_published + 1) * size and seq._generation == generation:
+        if final >= (seq.num_published + 1) * size and seq.generation == generation:
             self.publishers.append(seq)
             self.old_depths.push_back(seq.num_published)
             self.prefetch(seq._chain.tag(seq.num_published))
             seq.num_published = final // size
-        elif self.at_checkpoint and seq.num_published and seq._generation == generation:
+        elif self.at_checkpoint and seq.num_published and seq.generation == generation:
             self.publishers.append(seq)
             self.old_depths.push_back(seq.num_published)
         return 0
@@ -104,7 +104,7 @@ cdef class StepUpdate:
             seq = <BatchSequence>plan.seqs[change.index]
             blocks = <GroupBlocks>seq._groups[change.group]
             manager, held = blocks.group.manager, &blocks.refs.held
-            seq.is_stale, blocks.unchanged = True, min(blocks.unchanged, change.kept)
+            seq.needs_row_update, blocks.unchanged = True, min(blocks.unchanged, change.kept)
             if blocks.group.is_state:
                 continue
             while blocks.first + <int64_t>held.size() > change.kept + change.copies:
@@ -234,7 +234,7 @@ cdef class StepUpdate:
                 first = blocks.first_shared(seq.num_published)
                 for at in range(max(first, self.old_depths[i]), seq.num_published):
                     if not self.share(seq, blocks, at):
-                        seq._generation = NEVER_CURRENT
+                        seq.generation = NEVER_CURRENT
                         break
                 if not blocks.group.is_chain:
                     self.discard_passed(seq, blocks)
@@ -263,7 +263,7 @@ cdef class StepUpdate:
             refs.held[at - blocks.first] = cached
             manager.policy.reuse(manager.policy_offset + cached)  # No hit, but it has come back.
             self.drop(blocks.group, own)
-            seq.is_stale, blocks.unchanged = True, min(blocks.unchanged, at)
+            seq.needs_row_update, blocks.unchanged = True, min(blocks.unchanged, at)
         return True
 
     cdef int wait_for(self, BlockRefs refs) except -1:
@@ -308,7 +308,7 @@ cdef class StepUpdate:
                 copies.add_checkpoint(chain, depth, False)
             for i in range(self.old_depths.size() if update.group.is_chain else 0):
                 seq = <BatchSequence>self.publishers[i]
-                if seq._generation != NEVER_CURRENT and self.old_depths[i] < seq.num_published:
+                if seq.generation != NEVER_CURRENT and self.old_depths[i] < seq.num_published:
                     blocks = seq._groups[update.group.index]
                     copies.add_chain(blocks, seq._chain, self.old_depths[i], seq.num_published)
             copies.send(self.stream, [event])

@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from ..blocks._manager import Ending
     from ._batch_sequence import BatchSequence
     from ._sequence import Sequence
+    from ._session_blocks import SessionBlocks
 
-NEVER_CURRENT = -1  # The generation of a sequence that must not publish: its KV is in doubt.
 MAX_PROXIES = 256
 
 
@@ -83,7 +83,7 @@ class CacheTiers:
         self.closed = self._is_forked = False
         self.forget_lock = threading.Lock()  # Taken before `lock`.
         self._sequences: set[ref[Sequence]] = set()
-        self.sessions: set[object] = set()  # What transfer sessions hold, until they have ended.
+        self.sessions: set[SessionBlocks] = set()  # Of the transfer sessions that have not ended.
         self.closing: deque[BatchSequence] = deque()  # Closed while the lock was taken.
         # Closed sequences, and their depths.
         self.ends: deque[tuple[TokenChain, int, Ending]] = deque()

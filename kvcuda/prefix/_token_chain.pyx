@@ -107,12 +107,29 @@ cdef class TokenChain(KeyChain):
             self.tokens.reserve(new_tokens.tokens.size() * 5 // 4)
         self.append(new_tokens.tokens.data(), new_tokens.tokens.size())
 
+    def shares_token(self, TokenChain other not None, int64_t index):
+        """Whether both chains have the token at `index`, in the same block.
+
+        A partial block has no key, so two blocks count as the same if they have the same parent,
+        and the same tokens and extras as far as both go.
+        """
+        cdef int64_t i, block = index // self.block_size, first = block * self.block_size
+        cdef int64_t end = min(self.num_tokens, other.num_tokens, first + self.block_size)
+        if end <= index or self.root != other.root:
+            return False
+        if block and self.keys[block - 1] != other.keys[block - 1]:
+            return False
+        for i in range(first, end):
+            if self.tokens[i] != other.tokens[i]:
+                return False
+        return extras_before(self, block, end - first) == extras_before(other, block, end - first)
+
     def truncate(self, int64_t num_tokens):
         block, offset = divmod(num_tokens, self.block_size)
         del self.keys[block:], self.tags[block:]
         self.tokens.resize(num_tokens)
         self.num_tokens, self.block_end = num_tokens, (block + 1) * self.block_size
-        kept = tuple([extra for extra in self.extras.get(block, ()) if extra[0] < offset])
+        kept = extras_before(self, block, offset)
         self.extras = {i: extras for i, extras in self.extras.items() if i < block}
         if kept:
             self.extras[block] = kept
@@ -157,3 +174,8 @@ cdef class TokenChain(KeyChain):
         self.keys.append(key)
         self.block_end += size
         return 0
+
+
+cdef tuple extras_before(TokenChain chain, int64_t block, int64_t offset):
+    """The extras of a block's first `offset` tokens."""
+    return tuple([extra for extra in chain.extras.get(block, ()) if extra[0] < offset])

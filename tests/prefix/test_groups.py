@@ -185,6 +185,21 @@ def test_memory_moves_between_groups_and_cached_blocks_give_way(s):
                 request.seq.close()
 
 
+def test_a_retry_is_futile_if_a_lone_sequence_is_spread_over_the_pools_units(s):
+    specs = [FULL, window(N, layers=8)]  # Four full blocks to a unit.
+    with Server(s, specs, pool=24 * specs[1].block_bytes) as server:
+        lone, *others = requests = [server.admit(numbered(i, 40)) for i in range(4)]
+        for start in range(0, 8 * N, N):
+            server.step(requests, [start] * 4, [r.tokens[start : start + N] for r in requests])
+        for can_retry in True, False:
+            with pytest.raises(kv.CacheFullError) as caught:
+                server.batch.commit([lone.seq], [8 * N], [15 * N])
+            assert caught.value.can_retry == can_retry
+            for request in others:
+                request.seq.close()
+        assert "spread over too many" in str(caught.value)
+
+
 def test_a_unit_is_not_rewritten_by_another_group_while_it_is_being_offloaded(dev, s):
     with Server(s, [FULL, window(99, layers=2)], pool=9 * FULL.block_bytes, host=20) as server:
         with stalled(dev, "offload"):
