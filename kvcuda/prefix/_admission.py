@@ -1,8 +1,9 @@
 """A sequence between `open` and the `poll` that returns it: finding its hit, and loading it.
 
-Each round, every rank reports what it sees, and all decide on the element-wise minimum. Nothing
-else may change the device's tier, so that it stays the same on every rank. Loaded blocks join that
-tier once they have arrived on all ranks, and the hit is simply the longest that it then has.
+`poll` works in rounds. In each, every rank makes a `report`, and all `decide` on the element-wise
+minimum. Only such decisions change the GPU tier, so that the tier stays the same on every rank.
+Loaded blocks get their keys once they have arrived on all ranks. The hit is then the longest that
+the GPU tier has, which also covers timeouts and damaged blocks.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from ._matcher import PrefixMatcher, StoreMatch
 from ._tiers import CacheTiers
 from ._write_through import WriteThrough
 
-# An idle link starts on this much of a long hit while the blocks for the rest are being taken.
+# If no other load is under way, this much of a long hit is queued first. The link then has work
+# while the blocks for the rest are being taken.
 HEAD_START_BYTES = 128 << 20
 
 log = logging.getLogger("kvcuda.prefix")
@@ -34,13 +36,13 @@ log = logging.getLogger("kvcuda.prefix")
 class RankReport(NamedTuple):
     """One rank's view of one sequence. Depths and positions count blocks."""
 
-    in_time: int  # 0 once its timeout has passed.
+    in_time: int  # 0 once the sequence's timeout has passed.
     searched: int  # 1 once the stores have nothing more to add.
     longest: int  # The deepest hit that this rank could load.
-    minus_longest: int  # Its minimum tells whether every rank named the same one.
-    chain_depth: int
-    arrived: int  # Of a load: all blocks before this position have arrived,
-    reachable: int  # and those before this one still may.
+    minus_longest: int  # Gives the ranks' maximum, and so tells whether all named the same depth.
+    chain_depth: int  # How far the full-attention groups match.
+    arrived: int  # During a load: every block before this position has arrived.
+    reachable: int  # During a load: the position of the first block that will never arrive.
 
 
 class LoadPart(NamedTuple):
@@ -51,11 +53,12 @@ class LoadPart(NamedTuple):
     load: HitLoad
 
     def position(self, index: int, end: int) -> int:
+        """The position in the prompt of this part's block `index`, or `end` past its last block."""
         return self.positions[index] if index < len(self.positions) else end
 
 
 class Admission:
-    """Every call needs the lock. Loads start after `after`."""
+    """Finds and loads one sequence's hit. Every call needs the lock. Loads start after `after`."""
 
     def __init__(
         self, tiers: CacheTiers, seq: BatchSequence, deadline: float, after: Event
@@ -63,44 +66,48 @@ class Admission:
         self.seq, self._tiers, self._deadline, self._after = seq, tiers, deadline, after
         chain = seq._chain
         self._matcher = PrefixMatcher(tiers.groups, chain.keys, chain.deepest_hit)
-        self._deepest = self._matcher.limit  # Damage and a lack of room lower it.
-        self._deepest_now = self._deepest  # So do the other ranks, until the next poll.
+        self._max_depth = (
+            self._matcher.limit
+        )  # A damaged block or a lack of room lowers this bound.
+        self._poll_max_depth = (
+            self._max_depth
+        )  # Other ranks' reports lower this, until the next poll.
         self._junction = self._num_loaded = 0
-        self._num_read = Counter[str]()  # Those of the loaded blocks that came from each store.
+        self._num_read = Counter[str]()  # How many of the loaded blocks came from each store.
         self._target = 0  # The depth that is being loaded.
-        self._found: list[BlockRefs] = []  # What the device already has for that.
+        self._device_refs: list[BlockRefs] = []  # Holds the blocks of that hit which need no load.
         self.parts: list[LoadPart] = []
         self._search: Task[StoreMatch] | None = None
         self._unsearched = deque(tiers.readers)
         self.is_decided = False
         self._match_device()
-        if tiers.readers and self._matcher.longest(True, self._depth) < self._deepest:
+        if tiers.readers and self._matcher.longest(True, self._depth) < self._max_depth:
             self._start_search()
 
     @property
     def _depth(self) -> int:
-        return self.seq._num_found
+        return self.seq._hit_depth
 
     @property
-    def _is_over(self) -> bool:
-        """Whether it has been closed, or a `reset` or `forget` has voided its hit."""
+    def _is_void(self) -> bool:
+        """Whether the sequence has been closed, or a `reset` or `forget` has voided its hit."""
         return self.seq._scope.ended or self.seq._is_stale()
 
     @property
     def tag(self) -> int:
-        """Of its prompt, so that ranks can tell whether they speak of the same one."""
+        """A hash of the prompt, by which ranks check that they report on the same sequences."""
         chain = self.seq._chain
         return (chain.tags[-1] if chain.tags else chain.root_tag) >> 32
 
     def begin_poll(self) -> None:
-        """Decide what needs no agreement."""
-        self._deepest_now = self._deepest
-        if self._is_over:
+        """Decide at once if that needs no agreement, as when the GPU has the whole hit."""
+        self._poll_max_depth = self._max_depth
+        if self._is_void:
             self._stop_loading()
             self.is_decided = True
         elif not self.parts:
             self._match_device()
-            self.is_decided = self._depth >= self._deepest or not self._tiers.has_slower_tiers
+            self.is_decided = self._depth >= self._max_depth or not self._tiers.has_slower_tiers
 
     def report(self) -> RankReport:
         in_time = time.monotonic() < self._deadline
@@ -114,37 +121,40 @@ class Admission:
             else:
                 self._matcher.add(self._search.result())
             self._search = None
-        longest = self._matcher.longest(True, self._depth, self._deepest_now)
-        if longest < self._deepest_now:  # The host may have lost what made a search needless.
+        longest = self._matcher.longest(True, self._depth, self._poll_max_depth)
+        if longest < self._poll_max_depth:  # The host may have lost what made a search needless.
             self._start_search()
         return RankReport(
             in_time, not self._search, longest, -longest, self._matcher.chain_depth(True), 0, 0
         )
 
     def decide(self, agreed: RankReport, loading: set[bytes]) -> bool:
-        """Act on all ranks' reports, and return whether it needs another round in this poll.
+        """Act on all ranks' reports, and return whether this poll must make another round.
 
-        `loading` has the first key of each load under way. Another of the same waits for that one.
+        `loading` has the first key of each load under way. A sequence that needs the same blocks
+        waits for that load, and starts none of its own.
         """
-        if self._is_over:  # Another thread has seen to that during this poll.
+        if self._is_void:  # By a call of another thread during this poll.
             return False
         if self.parts:
             if agreed.in_time and agreed.arrived < agreed.reachable:
                 return False
             loading -= self.first_keys()
             self._end_load(agreed)
-            self.is_decided = not agreed.in_time or self._depth >= self._deepest
+            self.is_decided = not agreed.in_time or self._depth >= self._max_depth
             return not self.is_decided
         self._junction = max(self._junction, agreed.chain_depth)
         if not agreed.in_time or agreed.longest <= self._depth:
             self.is_decided = bool(agreed.searched or not agreed.in_time)
             return False
-        if agreed.longest != -agreed.minus_longest:  # The others may lack its window or its state.
-            self._deepest_now = agreed.longest
+        if agreed.longest != -agreed.minus_longest:
+            # A rank that named a deeper hit may lack the window or the state for this one.
+            self._poll_max_depth = agreed.longest
             return True
         return self._start_load(agreed.longest, loading)
 
     def first_keys(self) -> set[bytes]:
+        """The key at which each part of its load begins."""
         return {self.seq._chain.keys[part.positions[0]] for part in self.parts}
 
     def begin_running(self) -> None:
@@ -165,7 +175,7 @@ class Admission:
                 copies.add_checkpoint(chain, depth, True)
             else:
                 copies.add_hit(blocks, chain, depth, any(self._num_read.values()))
-            copies.send(tiers.idle_stream, after)
+            copies.submit(tiers.idle_stream, after)
 
     def _start_search(self) -> None:
         """One store at a time: a slower one is asked only for what the faster ones lack."""
@@ -181,7 +191,7 @@ class Admission:
         self._junction = max(self._junction, self._matcher.chain_depth(False))
 
     def _find_on_device(self, depth: int) -> tuple[list[BlockRefs], list[list[int]]]:
-        """By group: references to what the device has of a hit, and the positions it lacks."""
+        """By group: references to the GPU's blocks of a hit, and the positions of the others."""
         keys, found, missing = self.seq._chain.keys, [], []
         for group in self._tiers.groups:
             refs, lacking, at = group.manager.new_refs(), list[int](), group.first_needed(depth)
@@ -199,20 +209,21 @@ class Admission:
         return not fits
 
     def _start_load(self, depth: int, loading: set[bytes]) -> bool:
+        """Returns whether another round is needed, because only a shorter hit has room."""
         tiers, keys, scope = self._tiers, self.seq._chain.keys, self.seq._scope
         found, missing = self._find_on_device(depth)
         counts = list(map(len, missing))
         if not any(counts) or any(lacking and keys[lacking[0]] in loading for lacking in missing):
-            self._release(found)  # The next poll finds those on the device.
+            self._release(found)  # A later poll finds the blocks on the GPU.
             return False
         if not tiers.capacity.fits(counts):
             self._release(found)
             too_deep = bisect_left(range(depth), True, self._depth + 1, key=self._lacks_room)
-            self._deepest = self._deepest_now = too_deep - 1
-            self.is_decided = self._depth >= self._deepest
+            self._max_depth = self._poll_max_depth = too_deep - 1
+            self.is_decided = self._depth >= self._max_depth
             return not self.is_decided
         tiers.lock.begin_change()
-        self._target, self._found = depth, found
+        self._target, self._device_refs = depth, found
         scope.ref_lists.extend(found)
         for group, positions in zip(tiers.groups, missing, strict=True):
             tiers.capacity.start_taking(group.index, counts)
@@ -227,7 +238,7 @@ class Admission:
 
     def _add_part(self, group: LayerGroup, positions: list[int]) -> HitLoad:
         self.seq._scope.ref_lists.append(blocks := group.manager.new_refs())
-        blocks.take(len(positions), oldest=True)  # The steps may still be using others.
+        blocks.take(len(positions), oldest=True)  # Queued steps may still use newly freed blocks.
         keys, after = self.seq._chain.keys, [self._after, *blocks.wait_list]
         load = HitLoad(self._tiers, group, keys, positions, blocks.ids(), after, self.seq._scope)
         self.parts.append(LoadPart(positions, blocks, load))
@@ -247,21 +258,22 @@ class Admission:
                 for at in part.positions[:count]:
                     _set_keys(part.blocks.split(0, 1), chain.only(at), 0)
         if agreed.reachable < self._target:
-            self._deepest = self._deepest_now = agreed.reachable
+            self._max_depth = self._poll_max_depth = agreed.reachable
         self._stop_loading()
         self._match_device()
-        self._num_loaded += (left := self._depth - before)
-        for reader in reversed(self._tiers.readers):  # A block counts for its slowest group's tier.
+        self._num_loaded += (uncounted := self._depth - before)
+        # In the statistics, a position counts for the slowest tier from which any group read it.
+        for reader in reversed(self._tiers.readers):
             tier = reader.store.tier
-            count = min(max(counts[tier] for counts in by_group.values()), left)
+            count = min(max(counts[tier] for counts in by_group.values()), uncounted)
             self._num_read[tier] += count
-            left -= count
+            uncounted -= count
 
     def _stop_loading(self) -> None:
         for part in self.parts:
             part.load.cancel()
-        self._release([*self._found, *(part.blocks for part in self.parts)])
-        self.parts, self._found = [], []
+        self._release([*self._device_refs, *(part.blocks for part in self.parts)])
+        self.parts, self._device_refs = [], []
         if self._search and self.is_decided:
             self._search.cancel()
 

@@ -1,4 +1,4 @@
-"""Taking the device's blocks for a sequence outside a Batch, which waits on the host for them."""
+"""Taking GPU blocks for a sequence outside a Batch. The calling thread may wait for them."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ def with_room(
     act: Callable[[BlockRefs], T],
     total: int,
 ) -> T:
-    """Under the lock, `act` on `prepare`'s references, once the blocks that it needs are idle.
+    """Call `act` under the lock once there is room, or raise CacheFullError.
 
-    It is for a sequence outside a Batch, which will then have `total` blocks. Blocks that only
-    wait for queued work are waited for, briefly.
+    Each try calls `prepare`, which returns how many new blocks are needed, and the references to
+    pass to `act`. Blocks that only queued work still uses are awaited for up to `max_wait`. The
+    sequence will have `total` blocks in all, which decides the error's `can_retry`.
     """
     deadline, manager = time.monotonic() + tiers.max_wait, tiers.groups[0].manager
     while True:
@@ -50,12 +51,12 @@ def with_room(
 
 
 def take_blocks(tiers: CacheTiers, refs: BlockRefs, count: int, stream: Stream) -> list[Event]:
-    """Within `act`: begin a change, and add blocks to `refs`. Returns what `stream` awaits."""
+    """Add `count` blocks to `refs`, within `act`. Returns the events that `stream` waits for."""
     manager = tiers.groups[0].manager
     num_cuts = manager.num_cuts
     tiers.lock.begin_change()
     refs.take(count)
-    if manager.num_cuts != num_cuts:
+    if manager.num_cuts != num_cuts:  # The eviction took keys from blocks that twins still hold.
         for seq in list(tiers.twins):
             seq._set_keys_again()
     awaited = list(dict.fromkeys(refs.wait_list))

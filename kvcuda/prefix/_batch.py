@@ -1,4 +1,4 @@
-"""A scheduler's running sequences. `_batch_ops` has the step, and this module the admission."""
+"""`Batch`: opening sequences, and the work of `poll`. `_batch_ops` has the per-step calls."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 Agree = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
-# Each poll tops the copies from the host up to this much. More could fill a stream's queue, which
-# would block the caller. They go in pieces, since a timeout keeps only those that have ended.
+# Each poll queues copies from the host until this much is under way. More could fill a stream's
+# queue, which would block the caller.
 MAX_QUEUED_BYTES, MAX_QUEUED_BLOCKS = 2 << 30, 1 << 16
-PIECE_BYTES = 512 << 20
+PIECE_BYTES = 512 << 20  # The largest single copy. A timeout keeps only the copies that have ended.
 WAIT_SECONDS = 0.0001  # Between the rounds of a poll that waits.
 PENDING = -1  # A rank's count of valid tokens until its session ends. It wins the minimum.
 
@@ -66,9 +66,9 @@ class Batch(BatchOps):
         self._bind(self._tiers, queue, max_rows, max_blocks, max_tokens)
         with self._tiers.lock:
             self._tiers.require_open()
-            self._tiers.serve_batches(queue)
-        # No reference covers what was queued before, such as a runtime's warm-up.
-        self._made = queue.record()
+            self._tiers.prepare_for_batch(queue)
+        # Loads wait for this event, since earlier work, such as a warm-up, may use any block.
+        self._after_warm_up = queue.record()
 
     def __repr__(self) -> str:
         return f"Batch({self._prefix}, max_rows={self.max_rows}, max_blocks={self.max_blocks})"
@@ -103,13 +103,13 @@ class Batch(BatchOps):
             self._catch_up()
             seq = self._new_sequence(chain, generation)
             tiers.lock.begin_change()
-            self._waiting.append(Admission(tiers, seq, deadline, self._made))
+            self._waiting.append(Admission(tiers, seq, deadline, self._after_warm_up))
             return seq
 
     def _gather_ready(self, wait: bool) -> None:
-        """All of `poll` but its result. That stays in `_ready`, so an interrupt loses none."""
+        """Do the work of `poll`. The result goes to `_ready`, where an interrupt cannot lose it."""
         waiting = self._waiting.copy()
-        if not (waiting or self._sessions or self._tiers.ends or self._ready):
+        if not (waiting or self._sessions or self._tiers.resume_points or self._ready):
             return
         for rounds in itertools.count():
             is_receiving, is_loading = self._settle_sessions(), not self._advance(waiting)
@@ -121,8 +121,8 @@ class Batch(BatchOps):
             self._tiers.require_open()
             self._catch_up()
             ready = [each for each in waiting if each.is_decided and not each.seq._scope.ended]
-            for each in ready:
-                each.begin_running()
+            for admission in ready:
+                admission.begin_running()
             self._waiting = [each for each in self._waiting if not each.is_decided]
             found = {*self._ready, *(each.seq for each in ready)}
             still_open = [seq for seq in found if not seq._scope.ended]
@@ -150,14 +150,14 @@ class Batch(BatchOps):
         return any(not (each.is_send or each.seq._scope.ended) for each in self._sessions)
 
     def _advance(self, waiting: list[Admission]) -> bool:
-        """Returns whether all are decided. Every rank goes through the same rounds."""
+        """Run rounds of reports, the same on every rank. Returns whether all hits are decided."""
         tiers = self._tiers
         with tiers.lock:
             tiers.require_open()
             self._catch_up()
-            for each in waiting:
-                if not each.is_decided:
-                    each.begin_poll()
+            for admission in waiting:
+                if not admission.is_decided:
+                    admission.begin_poll()
             asking = [each for each in waiting if not each.is_decided]
             loading = {key for each in asking for key in each.first_keys()}
         while asking:
@@ -173,6 +173,7 @@ class Batch(BatchOps):
         return all(each.is_decided for each in waiting)
 
     def _agree_on(self, reports: ListOf[ListOf[int]], checksum: int) -> ListOf[ListOf[int]]:
+        """The minimum of all ranks' reports. `checksum` must be equal on every rank."""
         if self._agree is None:
             return reports
         ours = np.array([checksum, -checksum, *(n for row in reports for n in row)], np.int64)
@@ -188,21 +189,21 @@ class Batch(BatchOps):
         return rows
 
     def _feed_loads(self, waiting: list[Admission]) -> None:
-        """Start the reads from the disk, and top up the copies from the host, oldest first."""
+        """Start the reads from the stores, and top up the copies from the host, oldest first."""
         loads = [part.load for each in waiting for part in each.parts]
         room = MAX_QUEUED_BYTES
         for load in loads:
             load.start_reading()
-            room -= sum(copy.num_blocks for copy in load.copies) * _cost(load)
+            room -= sum(copy.num_blocks for copy in load.copies) * _queued_bytes(load)
         with self._tiers.lock:
             for load in loads:
                 while room > 0:
-                    piece = max(min(room, PIECE_BYTES) // _cost(load), 1)
+                    piece = max(min(room, PIECE_BYTES) // _queued_bytes(load), 1)
                     if not (count := load.queue_from_host(piece)):
                         break
-                    room -= count * _cost(load)
+                    room -= count * _queued_bytes(load)
 
 
-def _cost(load: HitLoad) -> int:
-    """A block's share of what may be queued."""
+def _queued_bytes(load: HitLoad) -> int:
+    """A block's bytes, raised for small blocks so that MAX_QUEUED_BLOCKS holds too."""
     return max(load.group.cache.spec.block_bytes, MAX_QUEUED_BYTES // MAX_QUEUED_BLOCKS)

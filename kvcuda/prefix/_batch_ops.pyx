@@ -31,7 +31,7 @@ from ..blocks._ref_scope import end_postponed
 
 
 cdef class BatchOps:
-    """The base of Batch."""
+    """The compiled base class of Batch."""
 
     cdef object tiers
     cdef Lock lock
@@ -42,10 +42,10 @@ cdef class BatchOps:
     cdef readonly int64_t max_rows, max_blocks, max_tokens
     cdef int64_t block_size
     cdef list free_rows
-    cdef BlockTable paged_table  # The last one, if any group has pages.
-    cdef vector[int32_t] state_rows  # What the state groups' tables were last launched with,
-    cdef int64_t num_state_rows  # and padded to. -1 if one of those rows has changed.
-    cdef uint64_t num_calls
+    cdef BlockTable paged_table  # The last paged group's table, or None.
+    cdef vector[int32_t] state_rows  # The rows with which the state groups' tables last launched.
+    cdef int64_t num_state_rows  # Their number with padding, or -1 if a state's slot has changed.
+    cdef uint64_t num_calls  # Numbers both new sequences and the calls that list sequences.
     cdef unsigned long thread
 
     def _bind(self, tiers, Stream stream not None, max_rows, max_blocks, max_tokens):
@@ -153,6 +153,7 @@ cdef class BatchOps:
 
     @cython.final
     cdef int carry_out(self, StepPlan plan, list steps) except -1:
+        """Make a commit's changes. `_step_update` says why their order matters."""
         cdef BatchSequence seq
         cdef Event event = None
         cdef int64_t i, generation = self.tiers.generation
@@ -176,14 +177,14 @@ cdef class BatchOps:
             for seq in update.publishers:
                 update.save_states(seq)
             update.copy()
-            update.share_blocks()
+            update.publish_blocks()
             for i in plan.active:
                 seq = <BatchSequence>plan.seqs[i]
                 seq.find_quiet_range()
                 if seq.needs_row_update:
                     self.refresh_rows(seq)
             event = self.launch_tables(plan, steps)
-        except MemoryError:  # For the table or for copies. What the sequences hold is in doubt.
+        except MemoryError:  # From a table or a copy. The sequences' KV is in doubt from here on.
             for seq in plan.seqs:
                 seq.generation, seq.quiet_before = NEVER_CURRENT, 0
             update.fence_blocks(self.stream.mark((), ()))
@@ -193,10 +194,10 @@ cdef class BatchOps:
 
     @cython.final
     cdef Event launch_tables(self, StepPlan plan, list steps):
-        """Returns the last launch's event.
+        """Launch each group's table, and return the last launch's event.
 
-        A state keeps its slot, and its step shows a paged group's positions. So its table needs a
-        launch only when the step has other sequences than the last.
+        A state keeps its slot, and a state group shares a paged group's positions. So a state
+        group's table needs a launch only if the step's sequences differ from the last step's.
         """
         cdef Event event = None
         cdef Step step = steps[0]
@@ -246,7 +247,7 @@ cdef class BatchOps:
                 update.publish_windows()
                 update.save_states(seq)
                 update.copy()
-                update.share_blocks()
+                update.publish_blocks()
                 update.finish(self.stream.mark((), ()))
 
     def _fork(self, BatchSequence parent):
@@ -275,14 +276,14 @@ cdef class BatchOps:
                     for block in theirs.refs.held:
                         ours.refs.add(block)
             update.copy()
-        seq._num_found, seq.num_published = parent._num_found, parent.num_published
+        seq._hit_depth, seq.num_published = parent._hit_depth, parent.num_published
         seq.start, seq.end, seq.checkpoints = parent.start, parent.end, parent.checkpoints
         seq.num_known, seq.is_at_start = parent.num_known, parent.is_at_start
         seq.has_state, seq.num_received, seq.is_ready = parent.has_state, parent.num_received, True
         return seq
 
     def _new_sequence(self, TokenChain chain, int64_t generation):
-        """One with a row and no blocks. Needs the lock."""
+        """A sequence with a row and no blocks. Needs the lock."""
         cdef LayerGroup group
         if not self.free_rows:
             raise ValueError(f"all max_rows={self.max_rows} rows are taken; close a sequence first")
@@ -308,10 +309,10 @@ cdef class BatchOps:
             )
 
     cpdef _catch_up(self):
-        """Take in what was closed since the last call. Needs the lock."""
+        """Finish closing the sequences that were closed since the last call. Needs the lock."""
         self.collect_released()
-        if self.tiers.ends:
-            self.tiers.keep_ends()
+        if self.tiers.resume_points:
+            self.tiers.keep_resume_points()
 
     @cython.final
     cdef int collect_released(self) except -1:
@@ -373,7 +374,7 @@ cdef class BatchOps:
 
     @cython.final
     cdef tuple read_sequences(self, seqs):
-        """A copy, since another thread may change the caller's list."""
+        """Check `seqs`, and return a copy, since another thread may change the caller's list."""
         cdef PyObject* seq
         cdef Py_ssize_t i
         self.require_open()

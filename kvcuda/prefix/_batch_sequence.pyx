@@ -17,11 +17,11 @@ cdef class BatchSequence(Sequence):
     @property
     def num_cached(self):
         """The leading tokens whose KV was found, or has been received."""
-        return max(self._num_found * self._chain.block_size, self.num_received)
+        return max(self._hit_depth * self._chain.block_size, self.num_received)
 
     @property
     def blocks(self):
-        """Its block ids by position, in the first group. Padding stands for those given up."""
+        """Its block ids by position, in the first group. Blocks given up show as padding."""
         cdef GroupBlocks blocks = self._groups[0]
         return [blocks.group.pad] * blocks.first + blocks.refs.ids()
 
@@ -34,7 +34,7 @@ cdef class BatchSequence(Sequence):
         return sorted([position for position in positions if position > self.num_cached])
 
     def extend(self, tokens, *, extras_at=None):
-        """Like `batch.extend`, with `extras_at`. No block changes, so it returns their number."""
+        """Like `batch.extend`, with `extras_at`. No block changes, so it returns `len(blocks)`."""
         self.require_ready()
         self._chain.add(NewTokens(tokens, extras_at))
         cdef GroupBlocks blocks = self._groups[0]
@@ -67,15 +67,15 @@ cdef class BatchSequence(Sequence):
         """The rest of `close`. Needs the lock."""
         self.leave_row()
         self.release_blocks()
-        self._end_copies()
-        if self.num_published > self._num_found and not self._is_stale():
-            self.tiers.note_end(self._chain, self.num_published, self.ending)
+        self._end_unheld_blocks()
+        if self.num_published > self._hit_depth and not self._is_stale():
+            self.tiers.add_resume_point(self._chain, self.num_published, self.ending)
 
-    def _end_copies(self):
-        """Tell the policies of its end, for the blocks that it does not hold. Needs the lock.
+    def _end_unheld_blocks(self):
+        """Tell the eviction policies that the request has ended, for blocks that it does not hold.
 
         Those are the host's copies, and the windows and states from which its prompt or its next
-        turn would resume.
+        turn would resume. Needs the lock.
         """
         cdef GroupBlocks blocks
         keys, depth = self._chain.keys, self.num_published
@@ -89,21 +89,21 @@ cdef class BatchSequence(Sequence):
                 group.host_manager.end_use(keys, group.first_needed(end), end, self.ending)
 
     def _hold_hit(self, int64_t depth):
-        """Hold what a hit of `depth` needs, all of which the device has. Needs the lock."""
+        """Hold the blocks of a hit of `depth`, which the GPU must have. Needs the lock."""
         cdef GroupBlocks blocks
         cdef int64_t first
         for blocks in self._groups:
             refs, first = blocks.refs, blocks.group.first_needed(depth)
-            if blocks.group.is_chain and depth >= self._num_found:
-                refs.match(self._chain.keys, self._num_found, depth, True)
+            if blocks.group.is_chain and depth >= self._hit_depth:
+                refs.match(self._chain.keys, self._hit_depth, depth, True)
             else:
                 refs.split(0).release()
                 refs.match(self._chain.keys, first, depth, True)
             blocks.first = blocks.num_discarded = 0 if blocks.group.is_state else first
-        self._num_found = depth
+        self._hit_depth = depth
 
     def _begin(self, int64_t junction, int64_t resume):
-        """Make it ready to run from the hit that it holds. Needs the lock."""
+        """Get ready to run from the hit that it holds, with these checkpoints. Needs the lock."""
         cdef GroupBlocks blocks
         for blocks in self._groups:
             blocks.refs.count_hits()
@@ -111,17 +111,21 @@ cdef class BatchSequence(Sequence):
                 self._scope.stream.follow(event)
             del blocks.refs.wait_list[:]
         self.checkpoints[0], self.checkpoints[1] = junction, resume
-        self.num_published, self.is_ready = self._num_found, True
+        self.num_published, self.is_ready = self._hit_depth, True
         self.start = self.end = self.num_cached
 
     @cython.cdivision(True)
     cdef void find_quiet_range(self) noexcept:
-        """After a commit. If that wrote anything, the blocks from its start on are not shared."""
+        """Work out which next steps would be quiet, after a commit.
+
+        Only a commit that wrote tokens has made sure that the last block is not shared. So no step
+        is quiet after an empty one.
+        """
         cdef int64_t size = self._chain.block_size
         cdef int64_t before = (self.num_published + 1) * size
         for i in range(len(self._groups)):
             blocks = <GroupBlocks>self._groups[i]
-            before = min(before, blocks.group.end_of_sight(blocks.first))
+            before = min(before, blocks.group.first_start_past(blocks.first))
         self.quiet_before = min(before, <int64_t>self.end + size) if self.start < self.end else 0
         self.quiet_above = (self.end - 1) // size * size
         self.quiet_until = self.quiet_above + size
@@ -135,7 +139,7 @@ cdef class BatchSequence(Sequence):
         return 0
 
     cdef bint is_checkpoint(self, int64_t depth) noexcept:
-        return depth > self._num_found and depth in (self.checkpoints[0], self.checkpoints[1])
+        return depth > self._hit_depth and depth in (self.checkpoints[0], self.checkpoints[1])
 
     cdef int leave_row(self) except -1:
         if self.free_rows is not None and self.row >= 0:

@@ -1,4 +1,4 @@
-"""A cache's blocks by key, on the device, the host, the disk and a shared store."""
+"""`PrefixCache`: a cache's blocks by key, on the GPU, the host, the disk and a shared store."""
 
 from __future__ import annotations
 
@@ -108,16 +108,20 @@ class PrefixCache:
 
         def start() -> None:
             with ExitStack() as on_error:  # So that a second try finds the events' address free.
-                told = (
-                    None
-                    if events is None
-                    else CacheEvents(events, groups, block_size, self._digest)
-                )
-                if told:
-                    on_error.callback(told.close)
+                announcer = None
+                if events is not None:
+                    announcer = CacheEvents(events, groups, block_size, self._digest)
+                    on_error.callback(announcer.close)
                 on_disk = None if disk is None else Disk(disk, disk_bytes, least)
                 self._tiers = CacheTiers(
-                    groups, capacity, block_size, on_disk, shared_tier, told, max_wait, recorder
+                    groups,
+                    capacity,
+                    block_size,
+                    on_disk,
+                    shared_tier,
+                    announcer,
+                    max_wait,
+                    recorder,
                 )
                 on_error.pop_all()
             self._metrics = recorder and add_metric_source(
@@ -181,7 +185,7 @@ class PrefixCache:
         """
         chain, readers = self._read_prompt(tokens, salt, extras, extras_at), self._tiers.readers
 
-        def lift() -> int:
+        def read_to_host() -> int:
             depth = self._find(chain, with_stores=True)
             for group, reader in product(self._tiers.groups, readers):
                 if group.is_chain:
@@ -192,7 +196,8 @@ class PrefixCache:
             return self._find(chain, with_stores=False) * chain.block_size
 
         found = self._find(chain, with_stores=False)
-        if found < chain.deepest_hit and readers and (future := readers[0].start_prefetch(lift)):
+        needs_stores = found < chain.deepest_hit and readers
+        if needs_stores and (future := readers[0].start_prefetch(read_to_host)):
             return future
         future = Future()
         future.set_result(found * chain.block_size)
@@ -233,14 +238,14 @@ class PrefixCache:
             )
         with self._tiers.lock:
             self._tiers.require_open()
-            # So that the order of free blocks does not depend on who collected last.
+            # Collect first, or the order of the free blocks would depend on when a call last did.
             self._tiers.collect_released()
             self._tiers.lock.begin_change()
             self._model, self._digest = model, digest
             self._tiers.generation += 1
             for session in self._tiers.sessions.copy():
                 session.fail_if_stale()
-            self._tiers.ends.clear()
+            self._tiers.resume_points.clear()
             for group in self._tiers.groups:
                 group.manager.clear()
                 group.host.release_sequence_refs()
@@ -256,7 +261,7 @@ class PrefixCache:
         tiers = self._tiers
         with tiers.lock:
             tiers.require_open()
-            tiers.keep_ends()
+            tiers.keep_resume_points()
         for group in tiers.groups:
             group.host.drain()
         for writer in tiers.writers:
@@ -275,11 +280,11 @@ class PrefixCache:
         tiers = self._tiers
         with tiers.lock.even_if_broken:
             if tiers.writers and not (tiers.closed or tiers.lock.broken):
-                tiers.keep_ends()
+                tiers.keep_resume_points()
             tiers.closed = True
         for reader in tiers.readers:
             reader.close()
-        tiers.proxies.close(wait=False)  # Other threads' calls will find it closed.
+        tiers.call_threads.close(wait=False)  # Other threads' calls will find the cache closed.
         for writer in tiers.writers:
             writer.close()
         if tiers.events:
@@ -330,7 +335,7 @@ class PrefixCache:
             depth, known = matcher.longest(True), matcher.chain_depth(True)
         for reader in tiers.readers if with_stores else ():
             if depth < matcher.limit:
-                found = tiers.proxies.call(matcher.search, reader, known)
+                found = tiers.call_threads.call(matcher.search, reader, known)
                 with tiers.lock:
                     matcher.add(found)
                     depth, known = matcher.longest(True), matcher.chain_depth(True)

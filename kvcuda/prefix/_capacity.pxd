@@ -11,8 +11,9 @@ cdef class DeviceCapacity:
     cdef tuple managers
     cdef UnitAllocator allocator  # None unless several groups share a pool.
     cdef int64_t unit_bytes  # Of the pool, or 0 if there is none.
-    cdef vector[pair[int, int32_t]] supposed  # Groups and their blocks that count as free.
-    cdef vector[int64_t] num_supposed  # By group.
+    # The blocks that a planned step would give up, which count as free while it is being planned.
+    cdef vector[pair[int, int32_t]] supposed  # With an allocator: their groups and ids.
+    cdef vector[int64_t] num_supposed  # Without one: their number, by group.
     cdef public int64_t num_refusals  # The calls that have raised CacheFullError.
 
     cpdef bint fits(self, vector[int64_t] needed) except -1

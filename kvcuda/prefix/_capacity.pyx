@@ -1,4 +1,4 @@
-"""Whether the device has room for so many blocks of each group, in a pool or in separate caches."""
+"""Whether the GPU has room for a call's new blocks, and the error if it has not."""
 
 from collections import Counter
 
@@ -11,7 +11,10 @@ from ..blocks._errors import CacheFullError
 
 @cython.final
 cdef class DeviceCapacity:
-    """Every call needs the lock, and `collect_released` on the block managers before it."""
+    """The room in a pool, or in separate caches. `needed` counts blocks by group.
+
+    Every call needs the lock, and the block managers' `collect_released` must have run before it.
+    """
 
     def __init__(self, managers, UnitAllocator allocator, int64_t unit_bytes):
         self.managers, self.allocator, self.unit_bytes = tuple(managers), allocator, unit_bytes
@@ -49,7 +52,7 @@ cdef class DeviceCapacity:
         self.num_supposed.assign(self.num_supposed.size(), 0)
 
     cpdef start_taking(self, int group, vector[int64_t] needed):
-        """Groups take in order. This keeps one from using up the units that later ones need."""
+        """Reserve the pool's units that later groups need, so that `group` cannot use them up."""
         if self.allocator is not None:
             self.allocator.reserved_units = self.units_needed(needed, group + 1)
 

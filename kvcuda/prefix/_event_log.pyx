@@ -44,13 +44,14 @@ cdef enum:
 cdef struct Record:
     int32_t type, source
     int32_t num_blocks
-    int32_t num_prompt_fields, prompt_bytes  # What it has in `prompt_fields`.
+    int32_t num_prompt_fields  # Its fields in `prompt_fields`, other than `lora_name`.
+    int32_t prompt_bytes  # Its bytes in `prompt_fields`.
     bint has_parent, has_extra_keys
     uint64_t parent
 
 
 cdef cppclass Log:
-    vector[Record] records  # One an event. The other members hold their parts, in the same order.
+    vector[Record] records  # One for each event. The other members hold their parts, in order.
     vector[uint64_t] hashes
     vector[int32_t] tokens
     string prompt_fields  # Encoded already. Only a prompt with a salt or extras has any.
@@ -69,9 +70,9 @@ cdef inline uint64_t hash_of(key) noexcept:
 
 @cython.final
 cdef class Wakeup:
-    """Wakes one thread, which unlike with a `threading.Event` need not take the GIL to go on."""
+    """A signal that one thread waits for. Unlike a `threading.Event`, waking needs no GIL."""
 
-    cdef PyThread_type_lock lock  # Held unless the bell has been rung.
+    cdef PyThread_type_lock lock  # Unlocked from `signal` until the waiter wakes.
 
     def __cinit__(self):
         self.lock = PyThread_allocate_lock()
@@ -83,16 +84,16 @@ cdef class Wakeup:
         if self.lock != NULL:
             PyThread_free_lock(self.lock)
 
-    cdef void ring(self) noexcept:
+    cdef void signal(self) noexcept:
         PyThread_acquire_lock(self.lock, NOWAIT_LOCK)  # A lock must not be released twice.
         PyThread_release_lock(self.lock)
 
 
 @cython.final
 cdef class EventLog:
-    """One thread calls `wait` and `take`."""
+    """The events that have not been sent. Only the publisher's thread calls `wait` and `take`."""
 
-    cdef vector[Log] logs  # Two, which take turns.
+    cdef vector[Log] logs  # Two, so that one can be filled while the other is encoded.
     cdef Log* log  # The one that is being filled.
     cdef vector[SourceFields] sources
     cdef string payload
@@ -116,14 +117,14 @@ cdef class EventLog:
         self.start(CLEARED, 0)
 
     def wait(self, double gather_seconds):
-        """Block until the log has had an event for that long, or until `hurry`."""
+        """Block until `gather_seconds` after the log's first event, or until `hurry`."""
         with nogil:
             PyThread_acquire_lock(self.has_work.lock, WAIT_LOCK)
             PyThread_acquire_lock_timed(self.is_due.lock, <long long>(gather_seconds * 1e6), False)
 
     def hurry(self):
-        self.is_due.ring()
-        self.has_work.ring()
+        self.is_due.signal()
+        self.has_work.signal()
 
     def take(self, double timestamp):
         """Empty the log into a batch's payload, which lasts until the next call. None if empty."""
@@ -135,17 +136,17 @@ cdef class EventLog:
             with nogil:
                 self.encode(log, timestamp)
         finally:
-            empty(log)
+            clear_log(log)
         return PyMemoryView_FromMemory(<char*>self.payload.data(), self.payload.size(), PyBUF_READ)
 
     cdef inline Record* start(self, int type, int source) except NULL:
         if self.log.records.empty():
-            self.has_work.ring()
+            self.has_work.signal()
         self.log.records.push_back(Record(type, source, 0, 0, 0, False, False, 0))
         return &self.log.records.back()
 
     cdef inline Record* last(self, int type, int source) noexcept:
-        """The last event, if it is of that type and source. Blocks join it where they can."""
+        """The last event if it has this type and source, so that a block can be added to it."""
         if self.log.records.empty():
             return NULL
         record = &self.log.records.back()
@@ -231,7 +232,7 @@ def model_digest_of(KeyChain chain not None):
 
 
 cdef list extra_keys_of(TokenChain chain, int64_t at):
-    """As vLLM lists them: each of `extras_at` with its offset, then a first block's salt.
+    """A block's `extra_keys`, as in vLLM: each extra with its offset, then a first block's salt.
 
     Dynamo heeds an identifier only if it is 16 hex digits and 48 zeros.
     """
@@ -307,7 +308,7 @@ cdef int put_block_event(
 cdef int put_content(
     string& out, Record* record, const int32_t* tokens, int64_t block_size, const char* fields
 ) except -1 nogil:
-    """A BlockStored's five fields about its prompt, and the record's further ones."""
+    """A BlockStored's five fixed fields about its prompt, and any for a salt or extras."""
     put_text(out, "parent_block_hash")
     if record.has_parent:
         put_hash(out, record.parent)
@@ -327,7 +328,7 @@ cdef int put_content(
     return 0
 
 
-cdef void empty(Log* log) noexcept:
+cdef void clear_log(Log* log) noexcept:
     log.records.clear()
     log.hashes.clear()
     log.tokens.clear()

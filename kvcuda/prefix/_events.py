@@ -55,17 +55,17 @@ class CacheEvents:
         self._storage = StorageEvents(self._sources("STORAGE"), model)
         topic = options.topic.encode()
         self._publisher = Publisher(self._log, options.address, topic, options.replay)
-        for part in self._publisher, self._storage:  # Their threads would keep them for ever.
+        for part in self._publisher, self._storage:  # Stop their threads if `close` is forgotten.
             weakref.finalize(self, part.stop)
         for group, device, host in zip(groups, on_device, on_host, strict=True):
             group.manager.listener, group.host.manager.listener = device, host
 
     def add_store(self, contains: Contains | None) -> StoreEvents:
-        """For the disk or a shared store. `contains`, if given, is polled and must not raise."""
+        """A listener for one store. `contains`, if given, is polled and must not raise."""
         return self._storage.add_store(contains)
 
     def reset(self, model: bytes) -> None:
-        """The block managers have been cleared. Only blocks of this digest count from now on."""
+        """Announce that the cache is empty. Later writes count only if they are of `model`."""
         self._storage.reset(model)
         self._log.add_cleared()
 
@@ -79,7 +79,7 @@ class CacheEvents:
         self._publisher.close()
 
     def _sources(self, medium: str) -> list[EventSource]:
-        """One for each group, under vLLM's names for the kinds of layers."""
+        """A tier's listener for each group, with vLLM's name for the group's kind of layer."""
         if len(self._groups) == 1 and self._groups[0].is_chain:
             return [self._log.new_source(medium, -1, "", 0)]
         sources = []

@@ -37,7 +37,7 @@ def forget(tiers: CacheTiers, chain: TokenChain, start: int) -> None:
         if tiers.shared:
             tiers.shared.distrust(_in_groups(family, tiers.groups))
         if tiers.disk:
-            tiers.writers[0].flush()  # A batch that it had begun may have some of them.
+            tiers.writers[0].flush()  # A write that was under way may include bad blocks.
             _forget_on_disk(tiers, family)
             tiers.readers[0].ignored.discard(keys[at])
 
@@ -58,6 +58,7 @@ def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[byte
     seen: dict[int, KeyChain] = {}  # By id. Many blocks come from one chain, which may be long.
 
     def leads_through(chain: KeyChain) -> bool:
+        """Whether a chain has the bad block. If so, its later keys are added to `family`."""
         whole = chain.whole or chain
         is_through = whole.keys[at : at + 1] == [key]
         if is_through and id(whole) not in seen:
@@ -76,16 +77,17 @@ def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[byte
             if (origins := manager.origins()) is None:
                 family.update(manager.forget_family(key))
                 continue
-            for name, chain in origins.items():
-                if leads_through(chain) and name in family:
-                    manager.forget_family(name)
+            for cached, chain in origins.items():  # Windows and states have no parents to follow.
+                if leads_through(chain) and cached in family:
+                    manager.forget_family(cached)
     return family
 
 
 def _forget_on_disk(tiers: CacheTiers, family: set[bytes]) -> None:
     assert tiers.disk is not None
     others = tiers.groups[1:]
-    # Only the first group's keys are stored as they are, so only it can add to the family.
+    # Only the first group is stored under the chain's own keys, so only its descendants on the disk
+    # can add to the family.
     family.update(tiers.disk.forget(list(family)))
     if others:
         tiers.disk.forget(_in_groups(family, others))

@@ -10,25 +10,27 @@ cdef class LayerGroup:
     cdef readonly BlockManager manager
     cdef BlockManager host_manager
     cdef readonly int32_t pad  # What its table shows where a row has no block.
-    cdef readonly bint is_chain, is_state
+    cdef readonly bint is_chain  # Full attention: each block's key has the one before as a parent.
+    cdef readonly bint is_state
 
     cpdef int64_t first_needed(self, int64_t depth) noexcept
     cdef int64_t first_seen(self, int64_t start) noexcept
     cdef int64_t first_live(self, int64_t start) noexcept
-    cdef int64_t end_of_sight(self, int64_t block) noexcept
+    cdef int64_t first_start_past(self, int64_t block) noexcept
 
 
 @cython.final
 cdef class GroupBlocks:
     cdef readonly LayerGroup group
-    cdef readonly BlockRefs refs  # Its device blocks from position `first` on, or its state.
-    cdef bint holds_host_copies  # As it does in a Batch.
-    cdef BlockRefs host_refs  # Its chain's copies in the host tier.
-    cdef int64_t first
+    # Positions count blocks.
+    cdef readonly BlockRefs refs  # The GPU's blocks from position `first` on, or the one state.
+    cdef bint holds_host_copies  # Whether it keeps `host_refs`, as a Batch's sequences do.
+    cdef BlockRefs host_refs  # The copies of its chain in the host tier.
+    cdef int64_t first  # Above 0 only in a window group.
     cdef int64_t first_whole  # A received block before this lacks tokens, and is never published.
-    cdef int64_t unchanged  # Its table row or its list has the right ids before this position.
-    cdef int64_t num_discarded  # A window's blocks before this position are no longer its concern.
+    cdef int64_t unchanged  # The table's row, or `Sequence.listed`, is up to date before this.
+    cdef int64_t num_discarded  # `discard_passed` has dealt with the window's blocks before this.
 
     cdef inline int64_t first_shared(self, int64_t depth) noexcept:
-        """The first of its blocks that it publishes for a hit of `depth`."""
+        """The position of the first block that it can publish for a hit of `depth`."""
         return max(self.first, self.first_whole, self.group.first_needed(depth))

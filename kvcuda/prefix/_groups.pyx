@@ -31,15 +31,15 @@ cdef class LayerGroup:
         return 0
 
     cdef int64_t first_seen(self, int64_t start) noexcept:
-        """The first token that those from `start` on attend to."""
+        """The first token that a step from `start` attends to."""
         return 0
 
     cdef int64_t first_live(self, int64_t start) noexcept:
-        """The block of that token."""
+        """The position of the first block that a step from `start` attends to."""
         return 0
 
-    cdef int64_t end_of_sight(self, int64_t block) noexcept:
-        """The first start from which that block is no longer live."""
+    cdef int64_t first_start_past(self, int64_t block) noexcept:
+        """The least start from which a step does not attend to the block at position `block`."""
         return INT64_MAX
 
 
@@ -54,7 +54,7 @@ cdef class FullGroup(LayerGroup):
 
 @cython.final
 cdef class WindowGroup(LayerGroup):
-    """Attends to the last `window` tokens. A zeroed block stands in for those before."""
+    """Attends to the last `window` tokens. Tables show a zeroed block for earlier ones."""
 
     cdef int64_t window, block_size
 
@@ -77,7 +77,7 @@ cdef class WindowGroup(LayerGroup):
     cdef int64_t first_live(self, int64_t start) noexcept:
         return self.first_seen(start) // self.block_size
 
-    cdef int64_t end_of_sight(self, int64_t block) noexcept:
+    cdef int64_t first_start_past(self, int64_t block) noexcept:
         return (block + 1) * self.block_size + self.window - 1
 
 

@@ -15,8 +15,8 @@ from ..paged._spec import StateSpec, format_of
 
 VERSION = "kvcuda-keys-1"
 MAX_NESTING = 16
-MAX_NAME_BYTES = 255  # Of a salt or an adapter that routers are told as it is.
-STAND_IN = "kvcuda:"  # Begins the salt that routers are told in place of any other.
+MAX_NAME_BYTES = 255  # The longest salt or adapter name that events carry unchanged.
+STAND_IN = "kvcuda:"  # Begins the hashed salt that events carry in place of any other value.
 
 ExtrasAt = Mapping[int, object] | None
 
@@ -61,7 +61,7 @@ def router_names(salt: object, extras: object) -> tuple[bytes | None, bytes | No
 
 
 def _is_plain(name: object) -> bool:
-    """To a router, an empty name is none at all."""
+    """Whether events can carry `name` unchanged. A router would take an empty one for None."""
     if not isinstance(name, str) or not name.isprintable() or name.startswith(STAND_IN):
         return False
     return 0 < len(name.encode()) <= MAX_NAME_BYTES
@@ -72,7 +72,7 @@ def _utf8(name: object) -> bytes | None:
 
 
 def format_digest(caches: Sequence[BlockCache], shard: object) -> bytes:
-    """Covers all that decides what the blocks' bytes mean. The layout does not."""
+    """A digest of all that decides what the blocks' bytes mean. The layout is no part of that."""
     if is_dataclass(shard) and not isinstance(shard, type):  # Such as an Endpoint's Shard.
         shard = astuple(shard)
     formats = b"".join(encode(_describe(cache), "the format") for cache in caches)

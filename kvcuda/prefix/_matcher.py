@@ -15,15 +15,15 @@ from ._groups import LayerGroup
 class StoreMatch(NamedTuple):
     """What a store has of a prompt, by group."""
 
-    depths: dict[int, int]  # Of chains.
-    keys: dict[int, set[bytes]]  # Of windows and states.
+    depths: dict[int, int]  # For full-attention groups: how many leading blocks it has.
+    keys: dict[int, set[bytes]]  # For windows and states: which blocks it has.
 
 
 class PrefixMatcher:
     """Looks for up to `limit` blocks of `keys`. Depths count blocks.
 
-    With `anywhere`, the host counts too, and so does what has been `add`ed. All calls but
-    `search` need the lock.
+    Only the GPU tier counts, unless `anywhere` is set. Then the host counts too, and so do the
+    stores whose matches were given to `add`. All calls but `search` need the lock.
     """
 
     def __init__(self, groups: Sequence[LayerGroup], keys: list[bytes], limit: int) -> None:
@@ -37,7 +37,7 @@ class PrefixMatcher:
         return min((self._depth(group, anywhere) for group in self._chains), default=0)
 
     def longest(self, anywhere: bool, floor: int = 0, ceiling: int | None = None) -> int:
-        """The deepest hit up to `ceiling`, where one of `floor` is known.
+        """The deepest hit up to `ceiling`, or `floor` if none is deeper than that.
 
         A window or a state at one depth implies none at a lesser one, so each group that lacks a
         block lowers the depth to that block's position, until all of them accept it.
@@ -52,7 +52,7 @@ class PrefixMatcher:
         return floor
 
     def search(self, reader: StoreReader[Any], known: int) -> StoreMatch:
-        """Blocks for queries of the store. `known` is the `chain_depth` without it."""
+        """Ask a store what it has, which may be slow. `known` is the `chain_depth` without it."""
         store, limit = reader.store, min(self.limit, reader.count_trusted(self._keys))
         spans = [ChainSpan(stored_keys(self._keys, g.index), known, limit) for g in self._chains]
         depths = store.reach(spans) if spans else []
@@ -69,8 +69,8 @@ class PrefixMatcher:
         depths, keys = self._stored
         for group, depth in found.depths.items():
             depths[group] = max(depth, depths.get(group, 0))
-        for group, some in found.keys.items():
-            keys[group] = some | keys.get(group, set())
+        for group, new_keys in found.keys.items():
+            keys[group] = new_keys | keys.get(group, set())
 
     def _depth(self, group: LayerGroup, anywhere: bool) -> int:
         def depth_in(manager: BlockManager) -> int:
@@ -84,7 +84,7 @@ class PrefixMatcher:
         return depth
 
     def _accept(self, group: LayerGroup, depth: int, anywhere: bool) -> int:
-        """`depth` if the group has all that it needs there, or else a bound on where it does."""
+        """`depth` if the group has all that such a hit needs, or else the next depth to try."""
         device, host = group.manager, group.host.manager
         stored = self._stored.keys.get(group.index, ())
 

@@ -63,7 +63,7 @@ cdef inline int put_array(string& out, size_t length) except -1 nogil:
 
 
 cdef inline int put_ints(string& out, const int32_t* values, size_t count) except -1 nogil:
-    """An array of them. Tokens are most of a batch, so this makes room only once."""
+    """An array of integers. Tokens are most of a batch, so this makes room only once."""
     cdef uint32_t swapped
     put_array(out, count)
     out.resize(out.size() + 5 * count, UINT32)
@@ -75,5 +75,5 @@ cdef inline int put_ints(string& out, const int32_t* values, size_t count) excep
 
 
 cdef inline int put_map(string& out, int length) except -1 nogil:
-    """Of up to 15 fields."""
+    """The header of a map with up to 15 fields."""
     return put(out, FIXMAP | length, 0, 0)

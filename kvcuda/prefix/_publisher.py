@@ -18,9 +18,9 @@ from ._event_log import EventLog
 Socket = zmq.Socket[bytes]
 
 GATHER_SECONDS = 0.05  # Each batch takes the GIL a few times, so there are at most 20 a second.
-MAX_BATCHES = 10_000  # That wait for one subscriber, and that are kept for replay.
+MAX_BATCHES = 10_000  # The most that may wait for one subscriber, or be kept for replay.
 MAX_REPLAY_BYTES = 64 << 20
-MAX_REQUEST_BYTES = 4096  # Peers send only subscriptions and counts.
+MAX_REQUEST_BYTES = 4096  # Peers send only subscriptions and batch numbers.
 LINGER_MS = 250  # How long the last batches get to leave.
 END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
@@ -30,7 +30,7 @@ class Publisher:
 
     def __init__(self, log: EventLog, address: str, topic: bytes, replay: str | None) -> None:
         self._log, self._topic, self._count = log, topic, 0
-        self._recent: deque[tuple[int, bytes]] = deque()  # Counts and payloads.
+        self._recent: deque[tuple[int, bytes]] = deque()  # Batch numbers and payloads.
         self._recent_bytes, self._keeps_recent = 0, replay is not None
         self._flushes: deque[threading.Event] = deque()
         self._is_stopping = False
@@ -66,9 +66,8 @@ class Publisher:
     def _bind(self, kind: int, address: str, name: str) -> Socket:
         bound: Socket = self._context.socket(kind)
         bound.linger, bound.maxmsgsize = LINGER_MS, MAX_REQUEST_BYTES
-        bound.sndhwm = (
-            2 * MAX_BATCHES if kind == zmq.ROUTER else MAX_BATCHES
-        )  # A whole replay fits.
+        # The replay socket's queue must hold a whole replay, and the message that ends it.
+        bound.sndhwm = 2 * MAX_BATCHES if kind == zmq.ROUTER else MAX_BATCHES
         try:
             url = _url_of(address, name)
             bound.ipv6 = url.startswith("tcp://[")
@@ -108,7 +107,7 @@ class Publisher:
         self._socket.send_multipart([self._topic, count.to_bytes(8), payload])
 
     def _serve(self, router: Socket) -> None:
-        """A request is an empty frame and the count of the first batch to send again."""
+        """Answer requests for a replay. Each is an empty frame and the first batch's number."""
         with router, suppress(zmq.ContextTerminated):
             while True:
                 peer, *request = router.recv_multipart()
@@ -122,7 +121,7 @@ class Publisher:
 
 
 def _url_of(address: str, name: str) -> str:
-    """ZeroMQ itself would wrap a large port around, and delete any file at a socket's path."""
+    """Check an address. ZeroMQ would wrap a large port, and delete any file at a socket's path."""
     if not isinstance(address, str):
         raise TypeError(f'{name} must be an address like "tcp://127.0.0.1:5557", not {address!r}')
     if local := re.fullmatch(r"ipc://([^*\0]+)", address):

@@ -15,14 +15,14 @@ cdef class Sequence:
     cdef object tiers
     cdef readonly RefScope _scope
     cdef readonly TokenChain _chain
-    cdef readonly tuple _groups  # Its GroupBlocks.
+    cdef readonly tuple _groups  # A GroupBlocks for each group.
     cdef int64_t generation  # The sequence is stale unless this equals the cache's generation.
-    cdef public int64_t _num_found  # In blocks.
-    cdef int64_t num_published  # Likewise. Its hit counts.
+    cdef public int64_t _hit_depth  # The length of its hit, in blocks.
+    cdef int64_t num_published  # In blocks. Outside a Batch, it omits the hit until `publish`.
     cdef int64_t receiving_end  # A recv is writing its unpublished blocks before this position.
     cdef Event last_publish
-    cdef Ending ending  # Once it is closed.
-    cdef list listed  # What `blocks` gave last, since copying a list is quicker than making one.
+    cdef Ending ending  # What `close` tells the eviction policies.
+    cdef list listed  # The last result of `blocks`, since copying a list beats building one.
     cdef dict __dict__
     cdef object __weakref__
 

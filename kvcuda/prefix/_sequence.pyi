@@ -16,7 +16,7 @@ class Sequence:
     _scope: RefScope
     _chain: TokenChain
     _groups: tuple[GroupBlocks, ...]
-    _num_found: int
+    _hit_depth: int
     @property
     def num_cached(self) -> int: ...
     @property

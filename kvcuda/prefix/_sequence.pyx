@@ -40,7 +40,7 @@ cdef class Sequence:
     @property
     def num_cached(self):
         """The leading tokens whose KV was found. The last token of a prompt never is."""
-        return self._num_found * self._chain.block_size
+        return self._hit_depth * self._chain.block_size
 
     @property
     def num_tokens(self):
@@ -77,7 +77,8 @@ cdef class Sequence:
             if not writes_last:
                 return False
             last = manager.entries[blocks.refs.held.back()]
-            return bool(last.holders > 1 + (first <= self.receiving_end) or last.frozen)
+            own_holders = 1 + (first <= self.receiving_end)  # A recv into it is no other user.
+            return bool(last.holders > own_holders or last.frozen)
 
         def grow(_):
             copies = shares_last()
@@ -101,7 +102,7 @@ cdef class Sequence:
         """
         self.require_open()
         cdef int64_t size = self._chain.block_size
-        shared = max(self.num_published, self._num_found) * size
+        shared = max(self.num_published, self._hit_depth) * size
         if (count := read_int(num_tokens, "num_tokens", 0, self.num_tokens)) < shared:
             raise ValueError(f"num_tokens is {count}, but the first {shared} are published")
         if count < min(self.num_tokens, self.receiving_end * size):
@@ -124,7 +125,7 @@ cdef class Sequence:
         self.require_open()
         cdef int64_t end = read_int(num_tokens, "num_tokens", 0, self.num_tokens)
         end //= self._chain.block_size
-        cdef int64_t i, first_new = max(self.num_published, self._num_found)
+        cdef int64_t i, first_new = max(self.num_published, self._hit_depth)
         if end <= self.num_published:
             return
         if end > first_new:
@@ -143,7 +144,7 @@ cdef class Sequence:
             self._set_keys(end)
             copies = WriteThrough(blocks.group, tiers.writers)
             copies.add_chain(blocks, self._chain, min(first_new, end), end)
-            copies.send(stream, [self.last_publish])
+            copies.submit(stream, [self.last_publish])
         self.num_published = end
 
     def _set_keys(self, int64_t end):
@@ -158,7 +159,7 @@ cdef class Sequence:
         filling.release(None if self.last_publish.retired else self.last_publish)
 
     def _set_keys_again(self):
-        """Its twin's copy of its first blocks has been evicted, so its own take their place."""
+        """Give its own blocks their keys, in case a twin's copies were evicted. Needs the lock."""
         if not (self._scope.ended or self._is_stale()):
             self._set_keys(self.num_published)
 
@@ -175,7 +176,7 @@ cdef class Sequence:
         with self.tiers.lock:
             refs = blocks.group.manager.new_refs(blocks.refs.ids())
             other = new_sequence(self.tiers, scope, chain, self.generation, refs)
-        other._num_found, other.num_published = self._num_found, self.num_published
+        other._hit_depth, other.num_published = self._hit_depth, self.num_published
         other.last_publish = self.last_publish
         return other
 
@@ -199,8 +200,8 @@ cdef class Sequence:
         self.generation = NEVER_CURRENT
 
     def _end(self):
-        """The rest of `close`. Needs the lock."""
-        depth = max(self.num_published, self._num_found)
+        """The rest of `close`: tell the host's eviction policy. Needs the lock."""
+        depth = max(self.num_published, self._hit_depth)
         self.only_group().group.host_manager.end_use(self._chain.keys, 0, depth, self.ending)
 
     def __enter__(self):
@@ -247,8 +248,8 @@ cdef class Sequence:
     cdef int end_soon(self) except -1:
         """Call `_end` now, or leave that to the cache's next call.
 
-        The lock's holder may be using this sequence, or be what a destructor has interrupted.
-        Every call ends the queued sequences first, so it makes no difference who does.
+        Waiting for the lock could deadlock, since a destructor may have interrupted its holder.
+        Every call ends the queued sequences first, so the result is the same either way.
         """
         tiers = self.tiers
         tiers.closing.append(self)
@@ -260,7 +261,7 @@ cdef class Sequence:
         return 0
 
     cdef int copy_last(self) except -1:
-        """Put a block of its own in the place of its last. Needs the lock."""
+        """Replace its last block, which is shared, by a copy of its own. Needs the lock."""
         blocks, stream = self.only_group(), self._scope.stream
         refs, last = blocks.refs, len(blocks.refs) - 1
         stream.refuse_capture("extending a fork")

@@ -1,7 +1,7 @@
 """What a transfer session holds of a sequence, so that closing the sequence frees nothing early.
 
-A receive into a Batch's sequence takes new blocks, and the sequence keeps its hit meanwhile. They
-become its own only in `poll`, as far as they have arrived on every rank.
+A receive into a Batch's sequence takes new blocks, and the sequence keeps its hit meanwhile. `poll`
+hands the sequence those of the new blocks that have arrived on every rank.
 """
 
 from collections import namedtuple
@@ -26,9 +26,10 @@ GroupPart = namedtuple("GroupPart", "blocks first_token live_token is_chain")
 
 @cython.final
 cdef class SessionBlocks:
-    """The blocks for a sequence's first `num_tokens`, which are in place after `event`.
+    """The blocks for a sequence's first `num_tokens`, which a session may use after `event`.
 
-    `caches` are the endpoint's. A receive skips `num_cached` tokens.
+    `caches` are the endpoint's. A receive skips `num_cached` tokens. The endpoint calls `register`
+    when the session starts and `end` when it is over. In a Batch, `poll` then calls `settle`.
     """
 
     cdef readonly Sequence seq
@@ -73,15 +74,15 @@ cdef class SessionBlocks:
                     self.take_blocks(<BatchSequence>seq, num_tokens)
             self.event = seq._scope.record()
             for blocks, part in zip(seq._groups, self.parts):
-                if batch is not None and not is_send:  # Their zeroing may outlast the session.
+                if batch is not None and not is_send:  # Zeroing new blocks may outlast the session.
                     (<GroupBlocks>blocks).group.manager.guard(part.blocks, self.event)
         self.prompt = seq._chain.digest(self.num_tokens) >> 2 | 1
 
     def end(self, int64_t num_valid, bint has_whole_blocks):
-        """The session has finished with the blocks. Any thread may say so, without the lock.
+        """Note that the session has finished with the blocks. Any thread may, without the lock.
 
-        A receive has the KV of `num_valid` tokens. It `has_whole_blocks` unless a window's first
-        block lacks tokens that are out of sight.
+        A receive has the KV of `num_valid` tokens. `has_whole_blocks` is false if a window's first
+        block lacks tokens that lie before the window, as it may if the sender's blocks are smaller.
         """
         self.seq.tiers.sessions.discard(self)
         self.fail = None
@@ -111,7 +112,7 @@ cdef class SessionBlocks:
         self.release()
 
     def register(self):
-        """The session is starting. Let the cache, the Batch and the sequence know of it."""
+        """Tell the cache, the Batch and the sequence that the session is starting."""
         seq = self.seq
         seq.tiers.sessions.add(self)
         if is_batched(seq):
@@ -127,14 +128,14 @@ cdef class SessionBlocks:
         """
         if self.is_send and self.outcome is None:
             self.fail = fail
-            self.fail_if_stale()  # Another thread may have made it so since the session began.
+            self.fail_if_stale()  # Another thread may have called `forget` or `reset` meanwhile.
 
     cpdef fail_if_stale(self):
         if (fail := self.fail) is not None and self.seq._is_stale():
             fail(why_stale(self.seq))
 
     cpdef release(self):
-        """Before `register`, this is all that it takes to give the session up."""
+        """Release the blocks. Before `register`, a session that fails to start needs no more."""
         for refs in self.ref_lists:
             (<BlockRefs>refs).release()
 
@@ -154,12 +155,12 @@ cdef class SessionBlocks:
         return 0
 
     cdef int share_own_blocks(self, num_tokens) except -1:
-        """A sequence outside a Batch has blocks for all its tokens."""
+        """For a sequence outside a Batch, which already has blocks for all its tokens."""
         seq, blocks = self.seq, self.seq.only_group()
         self.read_num_tokens(num_tokens, seq.num_tokens)
         seq.refuse_receiving()
         cdef int64_t end = self.blocks_for(self.num_tokens)
-        cdef int64_t first = 0 if self.is_send else min(max(seq.num_published, seq._num_found), end)
+        cdef int64_t first = 0 if self.is_send else min(max(seq.num_published, seq._hit_depth), end)
         ids, manager = blocks.refs.ids(first, end), blocks.group.manager
         for block in () if self.is_send else ids:
             if manager.entries[block].holders > 1 or manager.entries[block].frozen:
@@ -168,7 +169,7 @@ cdef class SessionBlocks:
         return self.add_part(blocks.group, manager.new_refs(ids), self.num_cached, 0)
 
     cdef int share_live_blocks(self, BatchSequence seq, num_tokens) except -1:
-        """Hold them as a fork would, so that a later commit copies a block before it writes."""
+        """For a Batch's send: share the blocks as a fork would, so that commits write to copies."""
         cdef GroupBlocks blocks
         cdef int64_t first, live
         cdef int64_t final = max(seq.start, min(seq.end, seq.num_known))
@@ -181,7 +182,7 @@ cdef class SessionBlocks:
             elif blocks.first < blocks.first_whole:  # A recv filled only what was in sight then.
                 least = max(least, <int64_t>seq.num_received)
             elif blocks.first:
-                least = max(least, blocks.group.end_of_sight(blocks.first - 1))
+                least = max(least, blocks.group.first_start_past(blocks.first - 1))
         if count < least:
             raise ValueError(
                 f"num_tokens is {count}, but must be at least {least}: the window has moved past "
@@ -199,6 +200,7 @@ cdef class SessionBlocks:
         return 0
 
     cdef int take_blocks(self, BatchSequence seq, num_tokens) except -1:
+        """For a Batch's receive: take new blocks for what the sequence's hit lacks."""
         cdef GroupBlocks blocks
         cdef vector[int64_t] firsts, needed, held
         cdef DeviceCapacity capacity = seq.tiers.capacity
@@ -227,6 +229,7 @@ cdef class SessionBlocks:
         return update.copy()
 
     cdef int hand_over(self, BatchSequence seq, int64_t num_valid, bint has_whole_blocks) except -1:
+        """Give the sequence the received blocks, and release those of its hit that they replace."""
         cdef GroupBlocks blocks
         cdef BlockRefs refs
         cdef int64_t first, passed, count

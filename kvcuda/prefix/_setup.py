@@ -62,7 +62,7 @@ def block_size_of(caches: Sequence[BlockCache]) -> int:
 
 
 def choose_packing(caches: Sequence[BlockCache], packed: bool) -> list[bool]:
-    """By group. Packing needs at least one that is bfloat16."""
+    """Whether each group is packed. With `packed`, at least one group must be bfloat16."""
     packs = [packed and is_packable(cache.spec) for cache in caches]
     if packed:
         if not any(packs):
@@ -100,7 +100,7 @@ def host_tiers(
     policy: str,
     recorder: Recorder | None,
 ) -> list[HostBlocks]:
-    """The groups share the host's memory as they share a pool's."""
+    """Each group's host tier. The groups share `nbytes` in units, as they share a pool."""
     if not nbytes:
         return [
             HostBlocks(c, None, BlockManager(), p, recorder)

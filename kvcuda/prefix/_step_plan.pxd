@@ -12,30 +12,29 @@ cdef enum:
     ROWS, STARTS, COUNTS  # The parts of `StepPlan.batch`, as a BlockTable takes them.
 
 
-# What a step does to one sequence's blocks in one group. Positions count blocks, and
-# a state is block 0.
+# What a step does to one sequence's blocks in one group. The sequence keeps the blocks at positions
+# [first, kept), and takes new ones for [kept, end). Positions count blocks, and a state is block 0.
 cdef struct Change:
-    int32_t index  # Of the sequence, in the step.
+    int32_t index  # The sequence's index in the step.
     int32_t group
-    int32_t first, kept  # It keeps its blocks from the one position up to the other,
-    int32_t end  # and takes new ones from there up to here.
+    int32_t first, kept, end
     bint copies  # The block at `kept` is shared, so the first new one starts as its copy.
 
 
 # How many of a block's holders would let go of it in this step.
 cdef struct Leavers:
-    int32_t at_once  # Before blocks are taken.
-    int32_t as_sharers  # Those who would no longer care what is written to it.
+    int32_t at_once  # Those that do so before new blocks are taken, which may free the block.
+    int32_t as_sharers  # Those that no longer need its bytes, so that the last holder may write.
 
 
 @cython.final
 cdef class StepPlan:
     cdef tuple seqs
     cdef vector[int32_t] batch[3]
-    cdef vector[int32_t] active  # The indices of the sequences whose step is not a quiet one.
+    cdef vector[int32_t] active  # The indices of the sequences for which `is_quiet` is false.
     cdef int64_t num_tokens
     cdef vector[Change] changes
-    cdef vector[int64_t] needed  # Blocks, by group.
+    cdef vector[int64_t] needed  # New blocks, by group.
     cdef unordered_map[int64_t, Leavers] leavers  # By group and block.
     cdef DeviceCapacity capacity
 

@@ -14,10 +14,10 @@ cdef inline int64_t pair_key(int group, int32_t block) noexcept:
 
 @cython.final
 cdef class StepPlan:
-    """Its maker fills in `seqs`, `batch` and `active`, and has checked them."""
+    """One step's plan. BatchOps fills in and checks `seqs`, `batch` and `active` before `make`."""
 
     cdef int limit_tokens(self, int64_t most) except -1:
-        """Leave out the sequences from the first that would pass `most` tokens."""
+        """Drop trailing sequences until the step has at most `most` tokens."""
         cdef int32_t count = len(self.seqs)
         while self.num_tokens > most:
             count -= 1
@@ -28,7 +28,10 @@ cdef class StepPlan:
         return 0
 
     cdef int64_t make(self, DeviceCapacity capacity, int64_t block_size, bint raising) except -1:
-        """Returns the most leading sequences that have room. With `raising`, all must."""
+        """Plan the step, and return how many of its leading sequences have room.
+
+        With `raising`, it raises CacheFullError unless all have.
+        """
         cdef BatchSequence seq
         cdef GroupBlocks blocks
         cdef int64_t num_fitting = 0
@@ -62,7 +65,7 @@ cdef class StepPlan:
         cdef Change change = Change(index, blocks.group.index, 0, 0, 0, False)
         change.first = blocks.first if blocks.group.is_chain else blocks.group.first_live(start)
         change.end = (start + count + size - 1) // size
-        change.kept = min(had, change.end)  # Any past that held only rejected drafts.
+        change.kept = min(had, change.end)  # Later blocks hold only rejected drafts.
         for at in range(start // size, change.kept if count else 0):
             if self.is_shared(blocks, held[at]):
                 change.kept, change.copies = at, at * size < start
@@ -89,19 +92,21 @@ cdef class StepPlan:
         if not blocks.refs.held.empty():
             saved, change.copies = blocks.refs.held[0], True
             self.leave(blocks, saved, False, True)
-            gone = self.leavers[pair_key(change.group, saved)].as_sharers
-            if blocks.group.manager.entries[saved].holders == gone:
+            num_leaving = self.leavers[pair_key(change.group, saved)].as_sharers
+            if blocks.group.manager.entries[saved].holders == num_leaving:
                 change.end = 0
         self.needed[change.group] += change.end
         self.changes.push_back(change)
 
     cdef bint is_shared(self, GroupBlocks blocks, int32_t block) noexcept:
+        """Whether the block must be copied before a write, given the changes planned so far."""
         entry = &blocks.group.manager.entries[block]
         if entry.frozen or entry.holders == 1:
             return entry.frozen
         return entry.holders - self.leavers[pair_key(blocks.group.index, block)].as_sharers > 1
 
     cdef void leave(self, GroupBlocks blocks, int32_t block, bint at_once, bint as_sharer) noexcept:
+        """Note that one holder would let go of the block. `Leavers` explains the two flags."""
         references = blocks.group.manager.entries[block].references
         if at_once and references == 1:
             self.capacity.suppose_free(blocks.group.index, block)
@@ -128,7 +133,7 @@ cdef class StepPlan:
                 if changes.count(pair_key(group, index)):
                     change = changes[pair_key(group, index)]
                     first, end = change.first, change.kept
-                    # Alone, it would write to a copy's source in place, unless that is published.
+                    # In an empty cache, only a published block would be kept beside its copy.
                     if change.copies and not blocks.group.is_state:
                         source = blocks.refs.held[end - blocks.first]
                         end += blocks.group.manager.entries[source].frozen

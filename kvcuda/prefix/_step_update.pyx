@@ -1,7 +1,8 @@
 """Carrying out a step's plan: publishing, giving up, taking and copying blocks.
 
 The order matters. Windows publish first, since their old blocks may be reused in the same step.
-Chains publish after the taking, since a switch to a cached copy can use room up.
+Full-attention groups publish after new blocks are taken: a sequence that switches to a cached copy
+holds a block that the plan counted as evictable.
 """
 
 cimport cython
@@ -15,6 +16,8 @@ from ..paged._copies import copy_or_zero
 
 @cython.final
 cdef class GroupUpdate:
+    """One group's part of a StepUpdate."""
+
     def __cinit__(self, LayerGroup group not None):
         self.group, self.copied = group, group.manager.empty_refs()
         self.sources, self.targets, self.saves = [], [], []
@@ -29,9 +32,10 @@ cdef class StepUpdate:
         self.groups = [GroupUpdate(group) for group in groups]
 
     cdef Event earlier_work(self):
-        """An event after the steps so far, for windows and pools: they hand blocks on in mid-call.
+        """An event after the earlier steps, which is recorded only if it is needed.
 
-        All else makes do with the event of the table's launch.
+        Windows and pools need it, because their blocks may get a new user within this call. All
+        other blocks are fenced at the end, by the event of the table's launch.
         """
         if self.before is None:
             self.before = self.stream.mark((), ())
@@ -53,12 +57,16 @@ cdef class StepUpdate:
         return 0
 
     cdef void prefetch(self, uint64_t tag) noexcept:
+        """Bring the policies' entries for a new key into the CPU's cache before they are needed."""
         group = (<GroupUpdate>self.groups[0]).group
         group.manager.policy.prefetch(tag)
         group.host_manager.policy.prefetch(tag)
 
     cdef int publish_windows(self) except -1:
-        """Publish the blocks that a hit here or at a checkpoint would need. Pass the latter on."""
+        """Publish the window blocks that a hit at the new depth, or at a checkpoint, would need.
+
+        Only those of checkpoints are also written to the slower tiers.
+        """
         cdef GroupUpdate update
         cdef BatchSequence seq
         cdef WriteThrough copies
@@ -81,7 +89,7 @@ cdef class StepUpdate:
                 copies = WriteThrough(update.group, self.writers)
                 for chain, depth in checkpoints:
                     copies.add_checkpoint(chain, depth, False)
-                copies.send(self.stream, [])
+                copies.submit(self.stream, [])
         return 0
 
     cdef int set_window_keys(
@@ -97,7 +105,7 @@ cdef class StepUpdate:
         return 0
 
     cdef int release_blocks(self, StepPlan plan) except -1:
-        """Blocks that have left a window, that held only rejected drafts, or that a fork keeps."""
+        """Give up blocks that have left a window, hold only rejected drafts, or stay a fork's."""
         cdef BatchSequence seq
         cdef int64_t at
         for change in plan.changes:
@@ -120,10 +128,10 @@ cdef class StepUpdate:
         return 0
 
     cdef int drop(self, LayerGroup group, int32_t block) except -1:
-        """Its unit may pass to another group in this call, which must find the fence in place."""
+        """Give up one block. In a pool, fence it at once: another group may take its unit next."""
         if group.manager.allocator is not None:
             return group.manager.drop(block, self.earlier_work())
-        (<GroupUpdate>self.groups[group.index]).left.push_back(block)
+        (<GroupUpdate>self.groups[group.index]).dropped.push_back(block)
         return group.manager.drop(block, None)
 
     cdef int discard_passed(self, BatchSequence seq, GroupBlocks blocks) except -1:
@@ -160,7 +168,10 @@ cdef class StepUpdate:
         return 0
 
     cdef int32_t take_one(self, GroupUpdate update, BlockRefs refs, int32_t source) except -1:
-        """A block that starts as a copy of `source`. With -1, it is zeroed where that matters."""
+        """Add a new block to `refs`, which `copy` will fill from `source`.
+
+        A `source` of -1 zeroes a state, or a block with another group's bytes, and skips any other.
+        """
         block = refs.take_one(False)
         entry = &update.group.manager.entries[block]
         if source >= 0 or entry.foreign or update.group.is_state:
@@ -171,7 +182,7 @@ cdef class StepUpdate:
         return block
 
     cdef int wait_for_fences(self, BlockManager manager, int32_t block) except -1:
-        """Most of a step's blocks have the same fence, if any."""
+        """Make the stream wait for a block's earlier users. Most blocks share the same fences."""
         fences = manager.fences[block]
         if fences is not None and fences is not self.last_fences:
             for event in <tuple>fences:
@@ -181,7 +192,7 @@ cdef class StepUpdate:
         return 0
 
     cdef int restore_state(self, GroupUpdate update, GroupBlocks blocks) except -1:
-        """Copy the saved state that only this sequence holds. With no room, take it over."""
+        """Copy the saved state that only this sequence holds. With no room, use it in place."""
         manager, saved = update.group.manager, blocks.refs.held[0]
         if manager.num_available():
             update.copied.held.push_back(saved)
@@ -221,7 +232,7 @@ cdef class StepUpdate:
                 copy_or_zero(update.group.planes, update.sources, update.targets, self.stream)
         return 0
 
-    cdef int share_blocks(self) except -1:
+    cdef int publish_blocks(self) except -1:
         """Make the publishers' new blocks hits, or switch to the copies that already are."""
         cdef BatchSequence seq
         cdef GroupBlocks blocks
@@ -233,7 +244,7 @@ cdef class StepUpdate:
                     continue
                 first = blocks.first_shared(seq.num_published)
                 for at in range(max(first, self.old_depths[i]), seq.num_published):
-                    if not self.share(seq, blocks, at):
+                    if not self.publish_block(seq, blocks, at):
                         seq.generation = NEVER_CURRENT
                         break
                 if not blocks.group.is_chain:
@@ -241,11 +252,11 @@ cdef class StepUpdate:
                 self.wait_for(blocks.refs)
         return 0
 
-    cdef bint share(self, BatchSequence seq, GroupBlocks blocks, int64_t at) except -1:
+    cdef bint publish_block(self, BatchSequence seq, GroupBlocks blocks, int64_t at) except -1:
         """Publish one block, and return whether that was possible.
 
-        It is not if a fork has published the same block for other tokens: one of the two has then
-        promised KV that it never computed.
+        That fails if a fork has published the same block for other tokens. One of the two sequences
+        has then promised KV that it never computed.
         """
         manager, refs, key = blocks.group.manager, blocks.refs, seq._chain.keys[at]
         cdef int32_t own = refs.held[at - blocks.first], cached = manager.find(key), parent = -1
@@ -261,7 +272,7 @@ cdef class StepUpdate:
                 return False
             refs.held.pop_back()
             refs.held[at - blocks.first] = cached
-            manager.policy.reuse(manager.policy_offset + cached)  # No hit, but it has come back.
+            manager.policy.reuse(manager.policy_offset + cached)  # Recomputing it counts as a use.
             self.drop(blocks.group, own)
             seq.needs_row_update, blocks.unchanged = True, min(blocks.unchanged, at)
         return True
@@ -279,12 +290,15 @@ cdef class StepUpdate:
             manager = update.group.manager
             for block in update.published:
                 manager.fill_by(block, event)
-            for block in update.left:
+            for block in update.dropped:
                 manager.fence(block, event)
         return 0
 
     cdef int finish(self, Event event) except -1:
-        """Pass chains and saved states on. `event` follows all that this call has queued."""
+        """Fence the blocks, publish the saved states, and write new blocks to the slower tiers.
+
+        `event` follows all the work that this call has queued.
+        """
         cdef GroupUpdate update
         cdef WriteThrough copies
         cdef BatchSequence seq
@@ -311,5 +325,5 @@ cdef class StepUpdate:
                 if seq.generation != NEVER_CURRENT and self.old_depths[i] < seq.num_published:
                     blocks = seq._groups[update.group.index]
                     copies.add_chain(blocks, seq._chain, self.old_depths[i], seq.num_published)
-            copies.send(self.stream, [event])
+            copies.submit(self.stream, [event])
         return 0

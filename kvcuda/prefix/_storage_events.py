@@ -1,8 +1,9 @@
 """Events for the disk and the shared store, which routers see as one tier.
 
-Those keep no tokens, so a block is announced when this process writes it or hits it. Others evict
-from them too, without a word. So a thread goes round the disk's announced blocks, and asks after
-each. A shared store is not polled: Mooncake takes a query for a use, and could then evict nothing.
+Stores keep no tokens, so a block is announced only when this process writes it or hits it. Other
+processes evict from stores without telling this one, so a thread polls the disk for each announced
+block in turn. A shared store is not polled: Mooncake counts a query as a use, and could then evict
+nothing.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ Contains = Callable[[list[bytes]], list[bool]]
 
 
 class StorageEvents:
-    """`sources` has one for each group. A block is announced while any store has it."""
+    """Announces a block for as long as any store has it. `sources` is by group."""
 
     def __init__(self, sources: list[EventSource], model: bytes) -> None:
         self.lock = Lock("PrefixCache")
@@ -43,8 +44,8 @@ class StorageEvents:
             self._threads.append(thread)
         return store
 
-    def has(self, disk_key: bytes) -> bool:
-        return any(disk_key in store.announced for store in self.stores)
+    def has(self, stored_key: bytes) -> bool:
+        return any(stored_key in store.announced for store in self.stores)
 
     def reset(self, model: bytes) -> None:
         with self.lock:
@@ -70,12 +71,15 @@ class StoreEvents:
 
     def __init__(self, storage: StorageEvents) -> None:
         self._storage = storage
-        # Groups and keys by disk key, in the order in which they will be checked.
+        # Each block's group and key, by its stored key, in the order in which they will be checked.
         self.announced = OrderedDict[bytes, tuple[int, bytes]]()
         self._in_doubt: set[bytes] = set()  # Being checked, and not reported as stored since.
 
     def stored(self, group: int, chain: KeyChain, first: int, end: int) -> None:
-        """It has a chain's first `end` blocks. Those from `first` on are new, or none in a hit."""
+        """The store has a chain's first `end` blocks, and those from `first` on are newly written.
+
+        For a hit, `first` is `end` or more, and the whole chain is announced.
+        """
         storage, names = self._storage, stored_keys(chain.keys, group)
         with storage.lock:
             if model_digest_of(chain) != storage.model:  # A write from before a reset.
@@ -93,18 +97,19 @@ class StoreEvents:
                 self.withdraw(list(islice(self.announced, excess)))
 
     def removed(self, names: Iterable[bytes]) -> None:
-        """It has lost the blocks with these disk keys."""
+        """The store has lost the blocks with these stored keys."""
         with self._storage.lock:
             self.withdraw(names)
 
     def withdraw(self, names: Iterable[bytes]) -> None:
-        """Like `removed`, under the lock."""
+        """Like `removed`, for a caller that holds the lock."""
         for name in names:
             if (block := self.announced.pop(name, None)) and not self._storage.has(name):
                 group, key = block
                 self._storage.sources[group].add_removed(key)
 
     def check(self, contains: Contains) -> None:
+        """Ask the store about the next announced blocks, and withdraw any that it has lost."""
         with self._storage.lock:
             names = list(islice(self.announced, KEYS_A_CHECK))
             for name in names:

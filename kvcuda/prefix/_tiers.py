@@ -32,11 +32,10 @@ from ._write_through import WriteThrough
 
 if TYPE_CHECKING:
     from ..blocks._manager import Ending
-    from ._batch_sequence import BatchSequence
     from ._sequence import Sequence
     from ._session_blocks import SessionBlocks
 
-MAX_PROXIES = 256
+MAX_CALL_THREADS = 256
 
 
 class CacheTiers:
@@ -61,7 +60,7 @@ class CacheTiers:
         self.idle_stream = link_of(self.device).clock
         hosts = [group.host for group in groups]
         for group in groups:
-            if not group.is_chain:  # Its blocks have no parents by which `forget` could find them.
+            if not group.is_chain:  # Such blocks have no parents by which `forget` could find them.
                 group.manager.keep_origins()
                 group.host.manager.keep_origins()
         self.has_slower_tiers = bool(disk or shared or hosts[0].manager.size)
@@ -77,18 +76,19 @@ class CacheTiers:
             StoreWriter(reader.store, hosts, self.lock, fetch) for reader in self.readers
         ]
         # A call's queries and reads of the stores run here, so that Ctrl-C only ends its wait.
-        self.proxies = Workers(MAX_PROXIES, "kvcuda-call")
+        self.call_threads = Workers(MAX_CALL_THREADS, "kvcuda-call")
         self.tokens = dict.fromkeys(("device", "host", "disk", "shared", "missed"), 0)
         self.generation = 0  # Counts resets.
         self.closed = self._is_forked = False
         self.forget_lock = threading.Lock()  # Taken before `lock`.
         self._sequences: set[ref[Sequence]] = set()
         self.sessions: set[SessionBlocks] = set()  # Of the transfer sessions that have not ended.
-        self.closing: deque[BatchSequence] = deque()  # Closed while the lock was taken.
-        # Closed sequences, and their depths.
-        self.ends: deque[tuple[TokenChain, int, Ending]] = deque()
-        # For sequences outside a Batch, which never switch to a cached copy:
-        self.first_open: Event | None = None
+        self.closing: deque[Sequence] = deque()  # Closed, but `_end` has not had the lock yet.
+        # Where the next turns of closed sequences would resume, until `keep_resume_points` has run.
+        self.resume_points: deque[tuple[TokenChain, int, Ending]] = deque()
+        self.first_open: Event | None = None  # Recorded by the first `PrefixCache.open`.
+        # Sequences outside a Batch that published blocks which were cached already. They never
+        # switch to the cached copies, so their own blocks get the keys if those are evicted.
         self.twins: WeakKeyDictionary[Sequence, None] = WeakKeyDictionary()
 
     def require_open(self) -> None:
@@ -112,7 +112,7 @@ class CacheTiers:
         run_whole(call, *args)
 
     def note_fork(self) -> None:
-        """In the child. Without threads, a cache on the host device still works there."""
+        """After `os.fork`, in the child: close the cache if it needs the parent's threads."""
         if (self.readers or self.events) and not self.closed:
             self.closed = self._is_forked = True
             self.lock, self.forget_lock = Lock("PrefixCache"), threading.Lock()
@@ -122,7 +122,7 @@ class CacheTiers:
         self._sequences.add(ref(seq, self._sequences.discard))
 
     def sequences(self) -> list[Sequence]:
-        """All that exist, closed ones too. Needs the lock."""
+        """Every sequence that has not been garbage collected, even if closed. Needs the lock."""
         return [seq for weak in list(self._sequences) if (seq := weak())]
 
     def collect_released(self) -> None:
@@ -138,8 +138,8 @@ class CacheTiers:
             self.closing[0]._end()  # If that is interrupted, the next call repeats it.
             self.closing.popleft()
 
-    def serve_batches(self, stream: Stream) -> None:
-        """From now on streams wait for blocks, and the host never does. Needs the lock."""
+    def prepare_for_batch(self, stream: Stream) -> None:
+        """Switch the GPU's managers to fences, and zero the windows' padding. Needs the lock."""
         for group in self.groups:
             group.manager.use_fences()
             if not (group.is_chain or group.is_state):
@@ -148,9 +148,9 @@ class CacheTiers:
     def count_tokens(
         self, chain: TokenChain, depth: int, num_loaded: int, num_read: Mapping[str, int]
     ) -> None:
-        """Of a prompt whose hit has `depth` blocks. Needs the lock.
+        """Add a prompt whose hit has `depth` blocks to the statistics. Needs the lock.
 
-        The device lacked `num_loaded` of them, of which the stores gave `num_read`, by tier.
+        `num_loaded` of those blocks were loaded. `num_read` says how many came from each store.
         """
         from_host = num_loaded - sum(num_read.values())
         blocks = {"device": depth - num_loaded, "host": from_host, "disk": 0, **num_read}
@@ -161,28 +161,33 @@ class CacheTiers:
         if self._recorder:
             count_prompt_tokens(self._recorder, tokens)
 
-    def note_end(self, chain: TokenChain, depth: int, ending: Ending) -> None:
-        """A sequence has closed, and its next turn would resume here. Needs the lock."""
+    def add_resume_point(self, chain: TokenChain, depth: int, ending: Ending) -> None:
+        """Note that a closed sequence's next turn would resume at `depth`. Needs the lock."""
         if not all(group.is_chain for group in self.groups):
-            self.ends.append((chain, depth, ending))
+            self.resume_points.append((chain, depth, ending))
 
-    def keep_ends(self) -> None:
-        """Treat those depths as checkpoints, where the states there were saved. Needs the lock."""
+    def keep_resume_points(self) -> None:
+        """Keep the windows at the noted depths, also in the slower tiers. Needs the lock.
+
+        A depth at which a state is missing is skipped, since no hit could end there.
+        """
         self.end_closed()
         self.lock.begin_change()
-        ends = [self.ends.popleft() for _ in range(len(self.ends))]
+        points = [self.resume_points.popleft() for _ in range(len(self.resume_points))]
         for group in self.groups:
             if group.is_state:
-                ends = [
-                    (chain, n, how) for chain, n, how in ends if chain.keys[n - 1] in group.manager
+                points = [
+                    (chain, depth, ending)
+                    for chain, depth, ending in points
+                    if chain.keys[depth - 1] in group.manager
                 ]
         for group in self.groups:
-            if ends and not (group.is_chain or group.is_state):
+            if points and not (group.is_chain or group.is_state):
                 copies = WriteThrough(group, self.writers)
-                for chain, depth, _ in ends:
+                for chain, depth, _ in points:
                     copies.add_checkpoint(chain, depth, False)
-                copies.send(self.idle_stream, [])
-                for chain, depth, ending in ends:
+                copies.submit(self.idle_stream, [])
+                for chain, depth, ending in points:
                     group.host.manager.end_use(chain.keys, group.first_needed(depth), depth, ending)
         self.lock.end_change()
 
@@ -191,7 +196,10 @@ def _fetcher(groups: tuple[LayerGroup, ...], idle: Stream) -> Fetch:
     def fetch(
         index: int, keys: list[bytes], start: int, end: int, scratch: HostBlocks
     ) -> tuple[BlockRefs, list[Event]]:
-        """The writer calls this at any time, so it must not change the order of eviction."""
+        """Copy the GPU's blocks for `keys[start:end]` to scratch, for a store's writer.
+
+        The writer's timing differs between ranks, so this must not change the order of eviction.
+        """
         manager = groups[index].manager
         manager.collect_released()
         source = manager.new_refs()

@@ -10,8 +10,8 @@ cdef class TokenChain(KeyChain):
     cdef vector[int32_t] tokens
     cdef readonly int64_t num_tokens, block_size
     cdef int64_t block_end  # The number of tokens that completes the next block.
-    cdef dict extras  # By block: the offsets of its tokens that have any, and their encoding.
-    cdef bytes root
+    cdef dict extras  # By block: an (offset, encoded value) for each entry of `extras_at` in it.
+    cdef bytes root  # The first block's parent: a digest of the model, the salt and the extras.
     cdef bytes model_digest
     cdef bytes salt, adapter  # As routers know them, in UTF-8. Each may be None.
     cdef readonly uint64_t root_tag

@@ -86,7 +86,7 @@ cdef class TokenChain(KeyChain):
 
     @property
     def deepest_hit(self):
-        """In blocks. The last token is left to compute, since it gives the next one."""
+        """The most blocks that a hit may have. The last token must be run to give the next one."""
         return max(self.num_tokens - 1, 0) // self.block_size
 
     def copy(self):
@@ -142,7 +142,7 @@ cdef class TokenChain(KeyChain):
         return 0
 
     cdef uint64_t digest(self, int64_t num_tokens) except? 0:
-        """Of all that decides the first tokens' KV. Unlike a tag, it suits any block size."""
+        """A hash of the first tokens and their extras. Unlike a tag, it ignores the block size."""
         cdef uint64_t digest = tag_of(self.encoded_extras)
         for i in range(num_tokens):
             digest = mix(digest, <uint32_t>self.tokens[i])
@@ -153,7 +153,7 @@ cdef class TokenChain(KeyChain):
         return digest
 
     cdef int add_key(self) except -1:
-        """Tokens are hashed as they lie in memory, which is little-endian wherever CUDA runs."""
+        """Hash the next block. Its tokens are little-endian in memory wherever CUDA runs."""
         cdef int64_t i, block = len(self.keys), size = self.block_size
         cdef const int32_t* tokens = &self.tokens[block * size]
         cdef bytes parent = self.keys[block - 1] if block else self.root

@@ -7,23 +7,24 @@ from ..stores._host import NoRoom
 
 @cython.final
 cdef class WriteThrough:
-    """Collects one group's blocks during a call, under the lock. `send` must follow."""
+    """Collects one group's blocks during a call, under the lock. `submit` must follow."""
 
     def __cinit__(self, LayerGroup group not None, list writers):
         self.group, self.writers, self.host_manager = group, writers, group.host_manager
         self.target = self.host_manager.empty_refs()
         self.sources, self.all_host_refs, self.after, self.chains = [], [], [], []
-        self.left_keys, self.left_blocks = [], []
+        self.overflow_keys, self.overflow_blocks = [], []
         self.is_packed = group.host.packed
         self.host_manager.collect_released(False)
         if self.is_packed:
             group.host.settle()
 
     cpdef add_chain(self, GroupBlocks blocks, TokenChain chain, int64_t first_new, int64_t end):
-        """A sequence's first `end` blocks. Those from `first_new` on were published just now.
+        """Add a sequence's first `end` blocks, of which those from `first_new` on are new.
 
-        In a Batch, the sequence holds what the host has of its chain. So it knows where to go on
-        without a search, and its tail is not evicted only to be copied again with its next block.
+        A Batch's sequence holds the host's copies of its chain. So no search is needed for the
+        first block that the host lacks, and the chain's tail is not evicted between two steps only
+        to be copied again.
         """
         cdef BlockRefs host_refs = blocks.host_refs
         cdef int64_t i, depth = 0
@@ -53,11 +54,11 @@ cdef class WriteThrough:
         if self.writers:
             self.chains.append((chain, first_new, end))
             for i in range(max(depth, first_new), end):
-                self.left_keys.append(chain.keys[i])
-                self.left_blocks.append(blocks.refs.held[i])
+                self.overflow_keys.append(chain.keys[i])
+                self.overflow_blocks.append(blocks.refs.held[i])
 
     def add_hit(self, GroupBlocks blocks, TokenChain chain, int64_t depth, bint from_store):
-        """A chain that was asked for. The host must not evict it first, wherever it was found."""
+        """Count a hit as a use in the slower tiers. If a store gave it, copy it to the host too."""
         self.group.host.count_hits(chain.keys, 0, depth)
         if from_store:
             self.add_chain(blocks, chain, depth, depth)
@@ -65,10 +66,10 @@ cdef class WriteThrough:
             self.chains.append((chain, depth, depth))
 
     cpdef add_checkpoint(self, TokenChain chain, int64_t depth, bint is_hit):
-        """The window or the state that a hit of `depth` needs, as far as the device has it."""
+        """Add the window or the state that a hit of `depth` needs, as far as the GPU has it."""
         cdef int64_t i
         manager = self.group.manager
-        # Hold what the host has of it, so that making room for the rest cannot evict that.
+        # Hold the blocks that the host has already, or making room for the rest could evict them.
         cdef BlockRefs on_host = self.host_manager.empty_refs()
         for i in range(self.group.first_needed(depth), depth):
             on_host.match(chain.keys, i, i + 1, True)
@@ -87,8 +88,8 @@ cdef class WriteThrough:
                     self.set_key(first, chain, i, -1)
                     self.sources.append(block)
                 elif not is_hit:
-                    self.left_keys.append(key)
-                    self.left_blocks.append(block)
+                    self.overflow_keys.append(key)
+                    self.overflow_blocks.append(block)
             if self.writers:
                 self.chains.append((chain.only(i), int(is_hit), 1))
         on_host.release()
@@ -110,22 +111,23 @@ cdef class WriteThrough:
         host_block = self.target.held[i]
         return self.host_manager.set_key(host_block, chain, at, parent, self.target)
 
-    cpdef send(self, Stream stream, list after):
+    cpdef submit(self, Stream stream, list after):
         """Queue the copies, to start after `after`. `stream` waits only if that fails half way."""
         self.after += after
         try:
             if self.sources:
                 self.save(stream)
-            for writer in self.writers if self.left_keys else ():
+            for writer in self.writers if self.overflow_keys else ():
                 if event := writer.copy(
-                    self.group.index, self.left_keys, self.left_blocks, stream, self.after
+                    self.group.index, self.overflow_keys, self.overflow_blocks, stream, self.after
                 ):
-                    self.group.manager.guard(self.left_blocks, event)
+                    self.group.manager.guard(self.overflow_blocks, event)
         finally:
             for writer in self.writers if self.chains else ():
                 writer.add(self.group.index, self.chains)
 
     cdef int save(self, Stream stream) except -1:
+        """Queue the copy to the host. If that fails, take the keys back from `target`."""
         host_blocks = self.target.ids()
         try:
             event = self.group.host.save(self.sources, self.target, stream, self.after)

@@ -22,7 +22,7 @@ inline bool has_sha_instructions() {
   return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_SHA);
 }
 
-// FIPS 180-4 defines them as the first 32 fractional bits of the roots of the first primes.
+// FIPS 180-4 defines the constants as the first 32 fractional bits of roots of the first primes.
 struct Sha256Constants {
   alignas(16) uint32_t rounds[64];
   uint32_t initial[8];

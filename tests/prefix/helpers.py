@@ -212,7 +212,7 @@ class Engine(Runtime):
 
 
 def stored_bytes():
-    """Of a block of an Engine with the default spec, if it packs."""
+    """The size on the disk of one block of the default spec."""
     return body_bytes(BF16) if Engine.packs else SPEC.block_bytes
 
 

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.usefixtures("packing")
 
 @pytest.fixture
 def short_of_memory(monkeypatch):
-    """Call it, and no spill can be had, until it is called with False."""
+    """A function that makes every spill's allocation fail, until it is called with False."""
 
     class Stingy:
         def __init__(self, *args):

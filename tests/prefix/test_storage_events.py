@@ -15,7 +15,7 @@ from .router import AllBlocksCleared, Router, events_of
 
 @pytest.fixture(autouse=True)
 def no_checks(monkeypatch):
-    """Or they would make up for a removal that was never reported."""
+    """Turns the polls of the disk off, since they would hide a removal that was never reported."""
     monkeypatch.setattr(_storage_events, "CHECK_SECONDS", 1000)
 
 
