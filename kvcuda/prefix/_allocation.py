@@ -1,4 +1,4 @@
-"""Taking the device's blocks for a sequence outside a Batch, which waits on the host for them."""
+"""Taking GPU blocks for a sequence outside a Batch. The calling thread may wait for them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..blocks._errors import CacheFullError
 from ..blocks._manager import BlockRefs
 from ..core._stream import Event, Stream
 from ..offload._transfer import POLL_SECONDS
+from ._capacity import describe_shortage
 from ._tiers import CacheTiers
 
 T = TypeVar("T")
@@ -21,10 +22,11 @@ def with_room(
     act: Callable[[BlockRefs], T],
     total: int,
 ) -> T:
-    """Under the lock, `act` on `prepare`'s references, once the blocks that it needs are idle.
+    """Call `act` under the lock once there is room, or raise CacheFullError.
 
-    It is for a sequence outside a Batch, which will then have `total` blocks. Blocks that only
-    wait for queued work are waited for, briefly.
+    Each try calls `prepare`, which returns how many new blocks are needed, and the references to
+    pass to `act`. Blocks that only queued work still uses are awaited for up to `max_wait`. The
+    sequence will have `total` blocks in all, which decides the error's `can_retry`.
     """
     deadline, manager = time.monotonic() + tiers.max_wait, tiers.groups[0].manager
     while True:
@@ -38,24 +40,23 @@ def with_room(
             refs.release()
             unheld = size - manager.num_held
             if count > unheld or time.monotonic() >= deadline:
-                soon = f"; {unheld:,} will be once queued work has run" if unheld > free else ""
+                message, can_retry = describe_shortage(count, free, size, "block"), total <= size
+                if unheld > free:
+                    message += f"; {unheld:,} will be once queued work has run"
+                if can_retry and tiers.sessions:
+                    message += "; transfer sessions hold blocks until they have ended"
                 tiers.capacity.num_refusals += 1
-                raise CacheFullError(
-                    f"{count:,} more blocks are needed, and {free:,} of {size:,} are free" + soon,
-                    needed=count,
-                    free=free,
-                    can_retry=total <= size,
-                )
+                raise CacheFullError(message, needed=count, free=free, can_retry=can_retry)
         time.sleep(POLL_SECONDS)
 
 
 def take_blocks(tiers: CacheTiers, refs: BlockRefs, count: int, stream: Stream) -> list[Event]:
-    """Within `act`: begin a change, and add blocks to `refs`. Returns what `stream` awaits."""
+    """Add `count` blocks to `refs`, within `act`. Returns the events that `stream` waits for."""
     manager = tiers.groups[0].manager
     num_cuts = manager.num_cuts
     tiers.lock.begin_change()
     refs.take(count)
-    if manager.num_cuts != num_cuts:
+    if manager.num_cuts != num_cuts:  # The eviction took keys from blocks that twins still hold.
         for seq in list(tiers.twins):
             seq._set_keys_again()
     awaited = list(dict.fromkeys(refs.wait_list))

@@ -19,19 +19,19 @@ from ..core._lock cimport Lock
 from ..core._stream cimport Event, Stream
 from ..paged._step cimport Step
 from ..paged._table cimport MAX_COUNT, BlockTable, default_max_tokens
-from ._batch_sequence cimport NEVER_CURRENT, BatchSequence
+from ._batch_sequence cimport BatchSequence
 from ._token_chain cimport TokenChain
 from ._groups cimport LayerGroup, GroupBlocks
 from ._step_plan cimport COUNTS, ROWS, STARTS, StepPlan
 from ._capacity cimport DeviceCapacity
-from ._sequence cimport Sequence
+from ._sequence cimport NEVER_CURRENT, Sequence
 from ._step_update cimport StepUpdate
 
 from ..blocks._ref_scope import end_postponed
 
 
 cdef class BatchOps:
-    """The base of Batch."""
+    """The compiled base class of Batch."""
 
     cdef object tiers
     cdef Lock lock
@@ -42,10 +42,10 @@ cdef class BatchOps:
     cdef readonly int64_t max_rows, max_blocks, max_tokens
     cdef int64_t block_size
     cdef list free_rows
-    cdef BlockTable paged_table  # The last one, if any group has pages.
-    cdef vector[int32_t] state_rows  # What the state groups' tables were last launched with,
-    cdef int64_t num_state_rows  # and padded to. -1 if one of those rows has changed.
-    cdef uint64_t num_calls
+    cdef BlockTable paged_table  # The last paged group's table, or None.
+    cdef vector[int32_t] state_rows  # The rows with which the state groups' tables last launched.
+    cdef int64_t num_state_rows  # Their number with padding, or -1 if a state's slot has changed.
+    cdef uint64_t num_calls  # Numbers both new sequences and the calls that list sequences.
     cdef unsigned long thread
 
     def _bind(self, tiers, Stream stream not None, max_rows, max_blocks, max_tokens):
@@ -100,7 +100,10 @@ cdef class BatchOps:
         listed = self.read_sequences(seqs)
         if counts is None:
             if flat.size() != <size_t>len(listed):
-                raise ValueError(f"tokens has {flat.size()} entries, but seqs has {len(listed)}")
+                raise ValueError(
+                    f"tokens has {flat.size()} entries, but seqs has {len(listed)}; give one token "
+                    "for each sequence, or say with counts= how many each gets"
+                )
             for i in range(len(listed)):
                 seq = PyTuple_GET_ITEM(listed, i)
                 (<BatchSequence>seq)._chain.append_one(flat[i])
@@ -150,6 +153,7 @@ cdef class BatchOps:
 
     @cython.final
     cdef int carry_out(self, StepPlan plan, list steps) except -1:
+        """Make a commit's changes. `_step_update` says why their order matters."""
         cdef BatchSequence seq
         cdef Event event = None
         cdef int64_t i, generation = self.tiers.generation
@@ -173,16 +177,16 @@ cdef class BatchOps:
             for seq in update.publishers:
                 update.save_states(seq)
             update.copy()
-            update.share_blocks()
+            update.publish_blocks()
             for i in plan.active:
                 seq = <BatchSequence>plan.seqs[i]
                 seq.find_quiet_range()
-                if seq.is_stale:
+                if seq.needs_row_update:
                     self.refresh_rows(seq)
             event = self.launch_tables(plan, steps)
-        except MemoryError:  # For the table or for copies. What the sequences hold is in doubt.
+        except MemoryError:  # From a table or a copy. The sequences' KV is in doubt from here on.
             for seq in plan.seqs:
-                seq._generation, seq.quiet_before = NEVER_CURRENT, 0
+                seq.generation, seq.quiet_before = NEVER_CURRENT, 0
             update.fence_blocks(self.stream.mark((), ()))
             self.lock.end_change()
             raise
@@ -190,10 +194,10 @@ cdef class BatchOps:
 
     @cython.final
     cdef Event launch_tables(self, StepPlan plan, list steps):
-        """Returns the last launch's event.
+        """Launch each group's table, and return the last launch's event.
 
-        A state keeps its slot, and its step shows a paged group's positions. So its table needs a
-        launch only when the step has other sequences than the last.
+        A state keeps its slot, and a state group shares a paged group's positions. So a state
+        group's table needs a launch only if the step's sequences differ from the last step's.
         """
         cdef Event event = None
         cdef Step step = steps[0]
@@ -225,7 +229,7 @@ cdef class BatchOps:
             table = <BlockTable>self.tables[blocks.group.index]
             table.set_row(seq.row, blocks.first, blocks.refs.held, blocks.unchanged)
             blocks.unchanged = blocks.first + blocks.refs.held.size()
-        seq.is_stale = False
+        seq.needs_row_update = False
         return 0
 
     def _publish(self, BatchSequence seq, num_tokens):
@@ -243,7 +247,7 @@ cdef class BatchOps:
                 update.publish_windows()
                 update.save_states(seq)
                 update.copy()
-                update.share_blocks()
+                update.publish_blocks()
                 update.finish(self.stream.mark((), ()))
 
     def _fork(self, BatchSequence parent):
@@ -258,8 +262,8 @@ cdef class BatchOps:
                 needed.push_back(theirs.group.is_state & parent.has_state)
                 held.push_back(theirs.refs.held.size())
             if not self.capacity.fits(needed):
-                raise self.capacity.refusal(needed, held)
-            seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent._generation)
+                raise self.capacity.refusal(needed, held, (parent,), self)
+            seq = <BatchSequence>self._new_sequence(parent._chain.copy(), parent.generation)
             update = StepUpdate(self.groups, [], self.stream)
             for theirs, ours in zip(parent._groups, seq._groups):
                 group = theirs.group.index
@@ -272,14 +276,14 @@ cdef class BatchOps:
                     for block in theirs.refs.held:
                         ours.refs.add(block)
             update.copy()
-        seq._num_found, seq.num_published = parent._num_found, parent.num_published
+        seq._hit_depth, seq.num_published = parent._hit_depth, parent.num_published
         seq.start, seq.end, seq.checkpoints = parent.start, parent.end, parent.checkpoints
         seq.num_known, seq.is_at_start = parent.num_known, parent.is_at_start
         seq.has_state, seq.num_received, seq.is_ready = parent.has_state, parent.num_received, True
         return seq
 
     def _new_sequence(self, TokenChain chain, int64_t generation):
-        """One with a row and no blocks. Needs the lock."""
+        """A sequence with a row and no blocks. Needs the lock."""
         cdef LayerGroup group
         if not self.free_rows:
             raise ValueError(f"all max_rows={self.max_rows} rows are taken; close a sequence first")
@@ -290,7 +294,7 @@ cdef class BatchOps:
         for blocks in seq._groups:
             (<GroupBlocks>blocks).holds_host_copies = True
         self.num_calls += 1
-        seq.batch, seq.is_stale, seq._number = self, True, self.num_calls
+        seq.batch, seq.needs_row_update, seq._number = self, True, self.num_calls
         seq.row, seq.free_rows = self.free_rows.pop(), self.free_rows
         return seq
 
@@ -305,10 +309,10 @@ cdef class BatchOps:
             )
 
     cpdef _catch_up(self):
-        """Take in what was closed since the last call. Needs the lock."""
+        """Finish closing the sequences that were closed since the last call. Needs the lock."""
         self.collect_released()
-        if self.tiers.ends:
-            self.tiers.keep_ends()
+        if self.tiers.resume_points:
+            self.tiers.keep_resume_points()
 
     @cython.final
     cdef int collect_released(self) except -1:
@@ -370,7 +374,7 @@ cdef class BatchOps:
 
     @cython.final
     cdef tuple read_sequences(self, seqs):
-        """A copy, since another thread may change the caller's list."""
+        """Check `seqs`, and return a copy, since another thread may change the caller's list."""
         cdef PyObject* seq
         cdef Py_ssize_t i
         self.require_open()
@@ -400,9 +404,13 @@ cdef class BatchOps:
 
 
 cdef int check_start(BatchSequence seq, int64_t start, str name) except -1:
-    if not seq.start <= start <= seq.end:
-        raise ValueError(
-            f"{name} is {start}, but must be from {seq.start} to {seq.end}: a first start is "
-            "num_cached, and a later one lies between the last start and the last end"
+    if start > seq.end:
+        why = (
+            f"only {seq.end} tokens were hits or have been committed, and the others have no KV "
+            "until a commit covers them"
         )
-    return 0
+    elif start < seq.start:
+        why = f"the KV before {seq.start} is already final, by the hit or an earlier start"
+    else:
+        return 0
+    raise ValueError(f"{name} is {start}, but must be from {seq.start} to {seq.end}: {why}")

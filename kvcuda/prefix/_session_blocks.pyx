@@ -1,7 +1,7 @@
 """What a transfer session holds of a sequence, so that closing the sequence frees nothing early.
 
-A receive into a Batch's sequence takes new blocks, and the sequence keeps its hit meanwhile. They
-become its own only in `poll`, as far as they have arrived on every rank.
+A receive into a Batch's sequence takes new blocks, and the sequence keeps its hit meanwhile. `poll`
+hands the sequence those of the new blocks that have arrived on every rank.
 """
 
 from collections import namedtuple
@@ -16,7 +16,7 @@ from ..core._stream cimport Event, Stream
 from ._batch_sequence cimport BatchSequence
 from ._groups cimport LayerGroup, GroupBlocks
 from ._capacity cimport DeviceCapacity
-from ._sequence cimport Sequence
+from ._sequence cimport NEVER_CURRENT, Sequence
 from ._step_update cimport StepUpdate
 
 # One group's `blocks` in a session, of which the first begins at `first_token`. In a window, only
@@ -26,9 +26,10 @@ GroupPart = namedtuple("GroupPart", "blocks first_token live_token is_chain")
 
 @cython.final
 cdef class SessionBlocks:
-    """The blocks for a sequence's first `num_tokens`, which are in place after `event`.
+    """The blocks for a sequence's first `num_tokens`, which a session may use after `event`.
 
-    `caches` are the endpoint's. A receive skips `num_cached` tokens.
+    `caches` are the endpoint's. A receive skips `num_cached` tokens. The endpoint calls `register`
+    when the session starts and `end` when it is over. In a Batch, `poll` then calls `settle`.
     """
 
     cdef readonly Sequence seq
@@ -41,6 +42,8 @@ cdef class SessionBlocks:
     cdef readonly tuple outcome  # What `end` was given, or None until then.
     cdef list ref_lists  # By group.
     cdef int64_t block_size
+    cdef int64_t generation  # The sequence's, when the session began.
+    cdef object fail  # The callback that `watch` was given, or None.
 
     def __cinit__(self, Sequence seq not None, caches, bint is_send, num_tokens):
         seq.require_open()
@@ -53,6 +56,12 @@ cdef class SessionBlocks:
         if batch is not None:
             batch._require_stream("a transfer")
         with tiers.lock:
+            self.generation = seq.generation
+            if is_send and seq._is_stale():
+                raise ValueError(
+                    f"the sequence cannot be sent, because {why_stale(seq)}; open its tokens "
+                    "again, and recompute them"
+                )
             if batch is None:
                 tiers.collect_released()
                 self.share_own_blocks(num_tokens)
@@ -65,17 +74,18 @@ cdef class SessionBlocks:
                     self.take_blocks(<BatchSequence>seq, num_tokens)
             self.event = seq._scope.record()
             for blocks, part in zip(seq._groups, self.parts):
-                if batch is not None and not is_send:  # Their zeroing may outlast the session.
+                if batch is not None and not is_send:  # Zeroing new blocks may outlast the session.
                     (<GroupBlocks>blocks).group.manager.guard(part.blocks, self.event)
         self.prompt = seq._chain.digest(self.num_tokens) >> 2 | 1
 
     def end(self, int64_t num_valid, bint has_whole_blocks):
-        """The session has finished with the blocks. Any thread may say so, without the lock.
+        """Note that the session has finished with the blocks. Any thread may, without the lock.
 
-        A receive has the KV of `num_valid` tokens. It `has_whole_blocks` unless a window's first
-        block lacks tokens that are out of sight.
+        A receive has the KV of `num_valid` tokens. `has_whole_blocks` is false if a window's first
+        block lacks tokens that lie before the window, as it may if the sender's blocks are smaller.
         """
         self.seq.tiers.sessions.discard(self)
+        self.fail = None
         if not is_batched(self.seq):
             self.release()
             if not self.is_send:
@@ -92,6 +102,8 @@ cdef class SessionBlocks:
         """Act on the outcome that a Batch's ranks have agreed on. Needs the lock."""
         seq = <BatchSequence?>self.seq
         if not (self.is_send or seq._scope.ended):
+            if seq.generation != self.generation:  # `forget` has declared the arriving KV bad.
+                num_valid = 0
             if num_valid < self.num_tokens:
                 num_valid -= num_valid % self.block_size
             if num_valid > self.num_cached:
@@ -100,7 +112,7 @@ cdef class SessionBlocks:
         self.release()
 
     def register(self):
-        """The session is starting. Let the cache, the Batch and the sequence know of it."""
+        """Tell the cache, the Batch and the sequence that the session is starting."""
         seq = self.seq
         seq.tiers.sessions.add(self)
         if is_batched(seq):
@@ -109,8 +121,21 @@ cdef class SessionBlocks:
         elif not self.is_send:
             seq.receiving_end = self.blocks_for(self.num_tokens)
 
+    def watch(self, fail):
+        """After `register`: call `fail(reason)` if `forget` or `reset` makes a send's KV stale.
+
+        `fail` must not wait, since it may be called under the cache's lock.
+        """
+        if self.is_send and self.outcome is None:
+            self.fail = fail
+            self.fail_if_stale()  # Another thread may have called `forget` or `reset` meanwhile.
+
+    cpdef fail_if_stale(self):
+        if (fail := self.fail) is not None and self.seq._is_stale():
+            fail(why_stale(self.seq))
+
     cpdef release(self):
-        """Before `register`, this is all that it takes to give the session up."""
+        """Release the blocks. Before `register`, a session that fails to start needs no more."""
         for refs in self.ref_lists:
             (<BlockRefs>refs).release()
 
@@ -130,12 +155,12 @@ cdef class SessionBlocks:
         return 0
 
     cdef int share_own_blocks(self, num_tokens) except -1:
-        """A sequence outside a Batch has blocks for all its tokens."""
+        """For a sequence outside a Batch, which already has blocks for all its tokens."""
         seq, blocks = self.seq, self.seq.only_group()
         self.read_num_tokens(num_tokens, seq.num_tokens)
         seq.refuse_receiving()
         cdef int64_t end = self.blocks_for(self.num_tokens)
-        cdef int64_t first = 0 if self.is_send else min(max(seq.num_published, seq._num_found), end)
+        cdef int64_t first = 0 if self.is_send else min(max(seq.num_published, seq._hit_depth), end)
         ids, manager = blocks.refs.ids(first, end), blocks.group.manager
         for block in () if self.is_send else ids:
             if manager.entries[block].holders > 1 or manager.entries[block].frozen:
@@ -144,17 +169,25 @@ cdef class SessionBlocks:
         return self.add_part(blocks.group, manager.new_refs(ids), self.num_cached, 0)
 
     cdef int share_live_blocks(self, BatchSequence seq, num_tokens) except -1:
-        """Hold them as a fork would, so that a later commit copies a block before it writes."""
+        """For a Batch's send: share the blocks as a fork would, so that commits write to copies."""
         cdef GroupBlocks blocks
         cdef int64_t first, live
         cdef int64_t final = max(seq.start, min(seq.end, seq.num_known))
         self.read_num_tokens(num_tokens, min(seq.num_tokens, final))
         cdef int64_t count = self.num_tokens, end = self.blocks_for(count)
+        cdef int64_t least = 0
         for blocks in seq._groups:
             if blocks.group.is_state:
                 self.require_state()
-            elif blocks.group.first_live(count) < blocks.first:
-                raise ValueError(f"num_tokens is {count}, but the window has moved past that")
+            elif blocks.first < blocks.first_whole:  # A recv filled only what was in sight then.
+                least = max(least, <int64_t>seq.num_received)
+            elif blocks.first:
+                least = max(least, blocks.group.first_start_past(blocks.first - 1))
+        if count < least:
+            raise ValueError(
+                f"num_tokens is {count}, but must be at least {least}: the window has moved past "
+                "the KV that fewer tokens need"
+            )
         for blocks in seq._groups:
             group, first = blocks.group, blocks.group.first_live(count)
             if group.is_state:
@@ -167,6 +200,7 @@ cdef class SessionBlocks:
         return 0
 
     cdef int take_blocks(self, BatchSequence seq, num_tokens) except -1:
+        """For a Batch's receive: take new blocks for what the sequence's hit lacks."""
         cdef GroupBlocks blocks
         cdef vector[int64_t] firsts, needed, held
         cdef DeviceCapacity capacity = seq.tiers.capacity
@@ -182,7 +216,7 @@ cdef class SessionBlocks:
             needed.push_back(size if self.num_cached < count else 0)
             held.push_back(blocks.refs.held.size())
         if not capacity.fits(needed):
-            raise capacity.refusal(needed, held)
+            raise capacity.refusal(needed, held, (seq,), seq.batch)
         seq.tiers.lock.begin_change()
         update = StepUpdate(seq.tiers.groups, [], self.stream)
         for blocks in seq._groups:
@@ -195,6 +229,7 @@ cdef class SessionBlocks:
         return update.copy()
 
     cdef int hand_over(self, BatchSequence seq, int64_t num_valid, bint has_whole_blocks) except -1:
+        """Give the sequence the received blocks, and release those of its hit that they replace."""
         cdef GroupBlocks blocks
         cdef BlockRefs refs
         cdef int64_t first, passed, count
@@ -213,8 +248,14 @@ cdef class SessionBlocks:
                 blocks.refs.add(refs.held[i])
             blocks.unchanged = 0
         seq.start = seq.end = seq.num_received = num_valid
-        seq.is_stale, seq.quiet_before = True, 0
+        seq.needs_row_update, seq.quiet_before = True, 0
         return 0
+
+
+cdef str why_stale(Sequence seq):
+    if seq.generation == NEVER_CURRENT:
+        return "forget() has declared its KV bad, or a failed call has left that in doubt"
+    return "it was opened before reset(), so its KV may be from the old weights"
 
 
 cdef inline bint is_batched(Sequence seq) noexcept:
