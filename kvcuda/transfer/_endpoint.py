@@ -265,6 +265,9 @@ class Endpoint:
             state.owner = self
             session = TransferSession(self._engine, state, ready)
             self._engine.start(state)
+            if held:
+                engine = self._engine
+                held.watch(lambda reason: engine.tell(partial(state.abort, reason, "failed")))
             return session
         except BaseException:
             if session and self._engine.has_started(state):  # Its caller will get no handle.

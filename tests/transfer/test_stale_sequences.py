@@ -10,8 +10,6 @@ from ..prefix.helpers import N
 from ..prefix.server import FULL, STATE, Server, window
 from .helpers import PATIENCE, eventually
 
-needs_watch = pytest.mark.xfail(strict=True, reason="Endpoint does not call SessionBlocks.watch")
-
 GROUPS = FULL, window(6), STATE
 TOKENS = list(range(100, 100 + 5 * N + 3))
 SPOILERS = {
@@ -106,7 +104,6 @@ def test_forget_covers_a_partial_block_since_a_send_does(
         p.send(source, "d")
 
 
-@needs_watch
 @pytest.mark.parametrize("specs", [[FULL], GROUPS])
 @pytest.mark.parametrize("call", SPOILERS)
 def test_a_running_send_fails_even_if_its_sequence_is_closed(workers, specs, call):
@@ -124,7 +121,6 @@ def test_a_running_send_fails_even_if_its_sequence_is_closed(workers, specs, cal
     assert p.prefix.num_free_blocks == 16
 
 
-@needs_watch
 def test_a_send_fails_if_forget_comes_while_it_is_starting(workers, monkeypatch):
     p, _ = workers()
     start = p.endpoint._engine.start
