@@ -4,8 +4,8 @@
 class CacheFullError(RuntimeError):
     """Too much of a cache is in use for a call to be served. Nothing has changed.
 
-    `needed` and `free` count blocks or slots, or for a CachePool bytes. `can_retry` is false if an
-    empty cache would refuse the call too.
+    `needed` and `free` count blocks or slots, or for a CachePool bytes. `can_retry` is false if no
+    wait can help, as when an empty cache would refuse the call too.
     """
 
     def __init__(

@@ -117,6 +117,7 @@ class PrefixCache:
                     groups,
                     capacity,
                     block_size,
+                    shard,
                     on_disk,
                     shared_tier,
                     announcer,

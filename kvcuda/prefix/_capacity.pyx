@@ -107,6 +107,6 @@ cdef bint are_only_holders(tuple seqs, tuple managers) except -1:
         if len(holders) < manager.num_held:
             return False
         for block, count in holders.items():
-            if count < manager.holders(block):
+            if count < manager.entries[block].holders:
                 return False
     return True

@@ -11,6 +11,8 @@ class GroupPart(NamedTuple):
     live_token: int
     is_chain: bool
 
+def shard_of(seq: Sequence) -> object: ...
+
 @final
 class SessionBlocks:
     seq: Sequence

@@ -24,6 +24,12 @@ from ._step_update cimport StepUpdate
 GroupPart = namedtuple("GroupPart", "blocks first_token live_token is_chain")
 
 
+def shard_of(Sequence seq not None):
+    """The `shard` that the sequence's PrefixCache was given."""
+    seq.require_open()
+    return seq.tiers.shard
+
+
 @cython.final
 cdef class SessionBlocks:
     """The blocks for a sequence's first `num_tokens`, which a session may use after `event`.

@@ -46,6 +46,7 @@ class CacheTiers:
         groups: tuple[LayerGroup, ...],
         capacity: DeviceCapacity,
         block_size: int,
+        shard: object,
         disk: Disk | None,
         shared: SharedTier | None,
         events: CacheEvents | None,
@@ -54,6 +55,7 @@ class CacheTiers:
     ) -> None:
         self.lock = Lock("PrefixCache")
         self.groups, self.capacity, self.block_size = groups, capacity, block_size
+        self.shard = shard  # As the user gave it. An endpoint compares it with its own.
         self.disk, self.shared, self.events = disk, shared, events
         self.device, self.max_wait, self._recorder = groups[0].cache.device, max_wait, recorder
         self.timeline, self._backend = timeline_of(self.device), backend_of(self.device)

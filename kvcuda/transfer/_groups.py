@@ -84,6 +84,24 @@ def place_groups(
     return list(map(_place_group, caches, shards))
 
 
+def require_same_place(groups: Sequence[EndpointGroup], shard: object) -> None:
+    """Refuse an endpoint that contradicts its PrefixCache's `shard`, if that is a Shard.
+
+    A rank whose endpoint was given no shard would otherwise receive another rank's heads.
+    """
+    if not isinstance(shard, Shard):
+        return
+    ranks = {(group.shard.tp_rank, group.shard.tp_size) for group in groups}
+    is_split = len(shard.heads) < shard.num_kv_heads
+    is_other_rank = is_split and (shard.tp_rank, shard.tp_size) not in ranks
+    is_other_stage = shard.first_layer and not any(group.shard.first_layer for group in groups)
+    if is_other_rank or is_other_stage:
+        raise ValueError(
+            f"the sequence's PrefixCache has {shard}, but the endpoint has {groups[0].shard}; "
+            "give the Endpoint that shard= too"
+        )
+
+
 def _infer_shard(cache: BlockCache, shard: Shard | None, has_others: bool) -> Shard:
     """A group's shard, from a single `shard` that may count the heads of another group."""
     spec = cache.spec

@@ -12,7 +12,8 @@ from ..core._stream import Event, Stream, refuse_capture
 from ..offload._descriptor import BlockIds
 from ..offload._snapshot import Snapshot
 from ..prefix._sequence import Sequence
-from ..prefix._session_blocks import GroupPart, SessionBlocks
+from ..prefix._session_blocks import GroupPart, SessionBlocks, shard_of
+from ._groups import require_same_place
 from ._resources import EndpointResources
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def read_session_kv(
         return _read_ids(resources, is_send, blocks, num_tokens, num_cached)
     if num_cached and num_cached != blocks.num_cached:
         raise ValueError(f"num_cached is {num_cached}, but the sequence's is {blocks.num_cached}")
+    require_same_place(resources.groups, shard_of(blocks))
     held = SessionBlocks(blocks, [group.cache for group in resources.groups], is_send, num_tokens)
     return SessionKV(held.parts, held.num_tokens, held.num_cached, held.prompt, held, {})
 

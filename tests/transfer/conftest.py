@@ -6,6 +6,7 @@ import kvcuda as kv
 from kvcuda.testing import hold
 
 from .helpers import MODEL, PATIENCE, TCP, Rank, Remote
+from .worker import Worker
 
 
 @pytest.fixture
@@ -32,6 +33,18 @@ def pair(rank):
     sender, receiver = rank("p"), rank("d")
     assert sender.connect(receiver.get("address")) == "d"
     return sender, receiver
+
+
+@pytest.fixture
+def workers(dev, stack):
+    """Makes two connected workers, "p" and "d"."""
+
+    def make(*args, **options):
+        p, d = (stack.enter_context(Worker(dev.stream(), name, *args, **options)) for name in "pd")
+        p.endpoint.connect(d.endpoint.address)
+        return p, d
+
+    return make
 
 
 @pytest.fixture(params=["any", "tcp"])

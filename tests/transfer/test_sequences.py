@@ -15,47 +15,12 @@ from kvcuda.testing import hold
 from kvcuda.transfer import _engine, _session_state
 
 from ..prefix.helpers import N
-from ..prefix.server import FULL, STATE, Server, window
+from ..prefix.server import FULL, STATE, window
 from .helpers import PATIENCE, eventually
+from .worker import Worker
 
 GROUPS = FULL, window(6), STATE
 TOKENS = list(range(100, 100 + 5 * N + 3))
-
-
-class Worker(Server):
-    """A server with an endpoint."""
-
-    def __init__(self, stream, name, specs=(FULL,), blocks=16, staging_bytes=None, **options):
-        super().__init__(stream, specs, blocks, **options)
-        self.endpoint = kv.Endpoint(self.caches, name, model="m", staging_bytes=staging_bytes)
-
-    def send(self, request, peer, **options):
-        return self.endpoint.send(request.seq, peer, **{"request_id": 1, **options})
-
-    def recv(self, request, peer, **options):
-        session = self.endpoint.recv(request.seq, peer, **{"request_id": 1, **options})
-        self.waiting[request.seq] = request
-        return session
-
-    def decode(self, request, count=N + 1):
-        """Its checks compare all the KV that attention would read."""
-        for token in range(count):
-            self.extend(request, [token])
-            self.run(request)
-
-    def __exit__(self, *error):
-        self.endpoint.close()
-        super().__exit__(*error)
-
-
-@pytest.fixture
-def workers(dev, stack):
-    def make(*args, **options):
-        p, d = (stack.enter_context(Worker(dev.stream(), name, *args, **options)) for name in "pd")
-        p.endpoint.connect(d.endpoint.address)
-        return p, d
-
-    return make
 
 
 def hand_over(p, d, tokens, **options):
@@ -328,6 +293,29 @@ def test_a_session_has_ended_by_the_time_that_poll_says_so(workers, monkeypatch)
     assert d.poll(wait=True) == [target]
     assert received.error.status == "timed out"
     d.recv(target, "p")
+
+
+@pytest.mark.parametrize("place", [{"tp_rank": 1, "tp_size": 2}, {"first_layer": 3}])
+def test_an_endpoint_that_lacks_the_caches_shard_is_refused(workers, stack, place):
+    shard = kv.Shard(FULL.num_kv_heads * place.get("tp_size", 1), **place)
+    p, d = workers(shard=shard)
+    source, target = p.run(p.admit(TOKENS)), d.admit(TOKENS)
+    for call, seq, peer in (p.endpoint.send, source.seq, "d"), (d.endpoint.recv, target.seq, "p"):
+        with pytest.raises(ValueError, match="give the Endpoint that shard"):
+            call(seq, peer, request_id=1)
+    assert d.prefix.num_free_blocks == 16
+    for worker, name in (p, "p"), (d, "d"):
+        worker.endpoint.close()
+        worker.endpoint = kv.Endpoint(worker.caches, name, model="m", shard=shard)
+    p.endpoint.connect(d.endpoint.address)
+    p.send(source, "d"), d.recv(target, "p")
+    assert d.poll(wait=True) == [target]
+    assert target.seq.num_cached == len(TOKENS)
+
+
+def test_a_head_that_all_ranks_hold_needs_no_shard_at_the_endpoint(workers):
+    p, d = workers([replace(FULL, num_kv_heads=1)], shard=kv.Shard(1, tp_rank=1, tp_size=2))
+    d.decode(hand_over(p, d, TOKENS)[0])
 
 
 def test_a_window_that_has_moved_on_cannot_be_sent(workers):

@@ -7,8 +7,9 @@ import pytest
 import kvcuda as kv
 
 from ..prefix.helpers import N
-from ..prefix.server import FULL, STATE, Server, window
+from ..prefix.server import FULL, STATE, window
 from .helpers import PATIENCE, eventually
+from .worker import Worker
 
 GROUPS = FULL, window(6), STATE
 TOKENS = list(range(100, 100 + 5 * N + 3))
@@ -16,40 +17,6 @@ SPOILERS = {
     "forget": lambda prefix: prefix.forget(TOKENS, 2 * N),
     "reset": lambda prefix: prefix.reset("tiny@2"),
 }
-
-
-class Worker(Server):
-    """A server with an endpoint."""
-
-    def __init__(self, stream, name, specs=(FULL,), blocks=16):
-        super().__init__(stream, specs, blocks)
-        self.endpoint = kv.Endpoint(self.caches, name, model="m")
-
-    def send(self, request, peer, request_id=1, **options):
-        return self.endpoint.send(request.seq, peer, request_id=request_id, **options)
-
-    def recv(self, request, peer, request_id=1):
-        self.waiting[request.seq] = request
-        return self.endpoint.recv(request.seq, peer, request_id=request_id)
-
-    def decode(self, request):
-        """One more token, whose step checks all the KV that attention would read."""
-        self.extend(request, [0])
-        self.run(request)
-
-    def __exit__(self, *error):
-        self.endpoint.close()
-        super().__exit__(*error)
-
-
-@pytest.fixture
-def workers(dev, stack):
-    def make(*args, **options):
-        p, d = (stack.enter_context(Worker(dev.stream(), name, *args, **options)) for name in "pd")
-        p.endpoint.connect(d.endpoint.address)
-        return p, d
-
-    return make
 
 
 @pytest.mark.parametrize("specs", [[FULL], GROUPS])
