@@ -102,6 +102,8 @@ def describe_shortage(needed, free, size, str unit, str where=""):
 
 cdef bint are_only_holders(tuple seqs, tuple managers) except -1:
     """Whether nothing but these sequences holds a block, in any group."""
+    cdef BlockManager manager
+    cdef int64_t block
     for group, manager in enumerate(managers):
         holders = Counter([block for seq in seqs for block in seq._groups[group].refs.ids()])
         if len(holders) < manager.num_held:
