@@ -17,7 +17,7 @@ pytest.register_assert_rewrite(
 )
 
 # Streams share 8 hardware queues by default, so a held stream could stall an unrelated one.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 relaxed = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
@@ -70,6 +70,8 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(scope="session")
 def gpu():
     device = kv.Device("auto")
+    # Only this process needs the extra queues. A GPU has too few for its children to take 32 each.
+    del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
     if device.ordinal is None:
         pytest.skip("needs a GPU")
     return device

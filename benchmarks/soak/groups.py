@@ -58,7 +58,8 @@ class Groups(Scene):
             model="soak",
             host_bytes=10 * scale * full.block_bytes,
             disk=setting.folder,
-            disk_bytes=24 * scale * full.block_bytes,
+            # Packed blocks take about three quarters of the room, and must fill the disk as soon.
+            disk_bytes=(18 if packed else 24) * scale * full.block_bytes,
             packed=packed,
         )
         self._prompts = Prompts(setting, self._max_blocks)
