@@ -7,7 +7,6 @@ The module is compiled, so that an interrupt finds a transfer either queued whol
 from __future__ import annotations
 
 import logging
-from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -21,8 +20,9 @@ from ..metrics._recorder import Recorder, choose_recorder, watch_transfer
 from ..metrics._trace import span
 from ..paged._base import BlockCache, planes_of
 from ._descriptor import BlockIds, CopyDescriptor
+from ._hazards import QueueEntry, book
 from ._host_cache import HostCache
-from ._link import SLICE_BYTES, Band, QueueEntry, link_of
+from ._link import SLICE_BYTES, Band, TransferQueue, link_of
 from ._spill_table import SpillTable
 from ._transfer import Transfer
 
@@ -32,7 +32,8 @@ FIRST_SLICE_BYTES = 8 << 20
 
 log = logging.getLogger("kvcuda.offload")
 
-_CheckedTransfer = namedtuple("_CheckedTransfer", "queue on_gpu on_host desc")
+# A transfer's queue, its blocks on the GPU and on the host, and its copy.
+_CheckedTransfer = tuple[TransferQueue, BlockIds, BlockIds, CopyDescriptor]
 
 
 class Mover:
@@ -61,6 +62,9 @@ class Mover:
             raise ValueError(f"host is for {host.device}, but cache is on {cache.device}")
         self._staging_bytes = read_int(staging_bytes, "staging_bytes", 1, 2**62)
         self._cache, self._host, self._recorder = cache, host, choose_recorder(recorder, rank)
+        # Each of these properties would cost a step's write-through a call into Python.
+        self._device, self._layers = cache.device, range(cache.spec.num_layers)
+        self._num_blocks, self._null_block = cache.num_blocks, cache.null_block
         self._timeline = timeline_of(cache.device)
         self._link = link = link_of(cache.device)
         # The tracker belongs to the planes, which a queued transfer keeps alive. So that transfer
@@ -131,12 +135,13 @@ class Mover:
                 called = self._link.clock.record(timing=True)
                 called.done()  # The host device runs a stream, and so reads its clock, on demand.
                 checked = self._check(to_cache, blocks, host_blocks, priority)
-                count = len(checked.desc)
+                desc = checked[-1]
+                count = len(desc)
                 nbytes = count * self._cache.spec.block_bytes
                 record = TransferRecord(request_id, direction, "host", nbytes)
                 start, layers = self._submit(checked, entry, caller, after, layerwise, record)
                 log.debug("queued %s of %d blocks for request %r", direction, count, request_id)
-                body_bytes, spill_table = count * host._block_bytes, checked.desc.spill_table
+                body_bytes, spill_table = count * host._block_bytes, desc.spill_table
                 transfer = Transfer(
                     record, waited_ms, called, start, layers, body_bytes, spill_table, host
                 )
@@ -150,14 +155,13 @@ class Mover:
     def _check(
         self, to_cache: bool, blocks, host_blocks, priority: Priority
     ) -> _CheckedTransfer:
-        cache, host = self._cache, self._host
-        queue = self._link.queue(to_cache, urgent=read_priority(cache.device, priority) < 0)
-        on_gpu = BlockIds(blocks, "blocks", cache.num_blocks, to_cache, cache.null_block)
-        on_host = BlockIds(host_blocks, "host_blocks", host.num_blocks, not to_cache)
+        queue = self._link.queue(to_cache, read_priority(self._device, priority) < 0)
+        on_gpu = BlockIds(blocks, "blocks", self._num_blocks, to_cache, self._null_block)
+        on_host = BlockIds(host_blocks, "host_blocks", self._host._num_blocks, not to_cache)
         if len(on_gpu) != len(on_host):
             raise ValueError(f"blocks has {len(on_gpu)} ids, but host_blocks has {len(on_host)}")
         desc = self._describe(to_cache, on_gpu, on_host, queue.slice_bytes)
-        return _CheckedTransfer(queue, on_gpu, on_host, desc)
+        return queue, on_gpu, on_host, desc
 
     def _submit(
         self,
@@ -188,7 +192,7 @@ class Mover:
             with link.lock:
                 if not host._chunks:
                     raise ValueError("the host cache is closed")
-                earlier = link.book(queue, entry, source, target, follow_aliases=after is None)
+                earlier = book(queue.order, entry, source, target, follow_aliases=after is None)
                 if spills and reserved:
                     spills.book_offload(reserved)
                 elif spills:
@@ -210,20 +214,20 @@ class Mover:
     def _describe(
         self, to_cache: bool, on_gpu: BlockIds, on_host: BlockIds, slice_bytes: int
     ) -> CopyDescriptor:
-        host, num_layers = self._host, self._cache.spec.num_layers
+        host, is_packed = self._host, self._host._spills is not None
         desc = CopyDescriptor(
             self._planes,
             on_gpu,
             on_host,
             host._chunks,
             host._spacing,
-            range(num_layers),
+            self._layers,
             host._layer_bytes,
             min(slice_bytes, self._staging_bytes),
             to_cache,
-            host.packed,
+            is_packed,
         )
-        if host.packed and to_cache:
+        if is_packed and to_cache:
             host._settle()
             desc.spill_table = SpillTable(memory_pool_of(host.device), len(desc), written=False)
         return desc
@@ -235,9 +239,9 @@ class Mover:
         are about a sixteenth of the layers, or more if layers are small. Slices start small too,
         and grow with the bytes already sent, since the slices right behind a band delay its event.
         """
-        total, layer_bytes = self._cache.spec.num_layers, self._host._layer_bytes
         if not layerwise:
-            return [(range(total), self._staging_bytes)]
+            return [(self._layers, self._staging_bytes)]
+        total, layer_bytes = len(self._layers), self._host._layer_bytes
         size = max(total // 16, -(-LEAST_BAND_BYTES // layer_bytes))
         edges = 0, *range(max(1, total // 32), total, size), total
         return [

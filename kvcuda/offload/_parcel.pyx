@@ -19,7 +19,8 @@ from ._checksum cimport Checksum
 from ._descriptor cimport BlockIds, CopyDescriptor
 from ._spill_table cimport SpillTable
 
-from ._link import QueueEntry, link_of
+from ._hazards import QueueEntry
+from ._link import link_of
 from ._packing import MAX_PACKED_BYTES, require_mapping, stored_layer_bytes
 
 
