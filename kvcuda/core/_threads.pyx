@@ -25,6 +25,8 @@ from cpython.pythread cimport (
 )
 from libc.math cimport INFINITY
 
+from ._lock cimport Lock
+
 # A signal that arrives just as a thread goes to sleep does not wake it, so each sleep is short.
 cdef double MAX_SLEEP_SECONDS = 0.25
 cdef set worker_states = set()  # Each WorkerState that has live threads.
@@ -226,11 +228,13 @@ cdef class Workers:
     """
 
     cdef WorkerState state
+    cdef Lock lock  # Keeps an `offer` from counting on a thread that may yet fail to start.
     cdef Py_ssize_t limit
     cdef str name
 
     def __init__(self, Py_ssize_t limit, str name not None):
         self.state, self.limit, self.name = WorkerState(), limit, name
+        self.lock = Lock("Workers", reentrant=True)
 
     def __del__(self):
         if self.state is not None:
@@ -243,16 +247,17 @@ cdef class Workers:
     cpdef bint offer(self, Task task) except -1:
         """Queue a task. Returns False after `close`, at exit, or if no thread will start."""
         state = self.state
-        if not (state.is_closed or is_exiting):
-            if state.num_alive < min(state.num_unfinished + 1, self.limit):
-                try:
-                    state.add_thread(self.name)
-                except RuntimeError:  # No more threads can start, so make do with those running.
-                    pass
-        if state.is_closed or is_exiting or not state.num_alive:
-            return False
-        state.num_unfinished += 1
-        state.queue.put(task)
+        with self.lock:
+            if not (state.is_closed or is_exiting):
+                if state.num_alive < min(state.num_unfinished + 1, self.limit):
+                    try:
+                        state.add_thread(self.name)
+                    except RuntimeError:  # No more can start, so make do with the running threads.
+                        pass
+            if state.is_closed or is_exiting or not state.num_alive:
+                return False
+            state.num_unfinished += 1
+            state.queue.put(task)
         return True
 
     cpdef Task start(self, Task task):

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 
+from kvcuda.core._threads import Task, Workers
 from kvcuda.stores import _shared_calls
 from kvcuda.stores._shared import SharedTier
 
@@ -122,3 +123,24 @@ def test_a_writer_that_found_no_thread_writes_once_there_is_one(host, folder):
     with engine:
         engine.serve(prompt("xy"))
         assert len(block_files(folder)) == 2
+
+
+def test_no_task_is_left_to_a_thread_that_then_fails_to_start():
+    workers, answers = Workers(1, "test"), []
+    is_starting = threading.Event()
+
+    def offer_meanwhile():
+        is_starting.wait()
+        answers.append(workers.offer(Task(int)))
+
+    def refuse_slowly():
+        is_starting.set()
+        other.join(0.2)
+        raise RuntimeError("can't start new thread")
+
+    (other := threading.Thread(target=offer_meanwhile)).start()
+    with refusing_threads() as start:
+        start.side_effect = refuse_slowly
+        answers.append(workers.offer(Task(int)))
+        other.join()
+    assert (answers, workers.num_unfinished) == ([False, False], 0)
