@@ -44,12 +44,11 @@ def forget(tiers: CacheTiers, chain: TokenChain, start: int) -> None:
 
 def _stop_sequences(tiers: CacheTiers, chain: TokenChain, start: int) -> None:
     """Make the sequences that have the bad block stale, and fail the sends that include it."""
-    bad = {seq for seq in tiers.sequences() if seq._chain.shares_token(chain, start)}
-    for seq in bad:
-        seq._mark_stale()
+    for seq in tiers.sequences():
+        if seq._chain.shares_token(chain, start):
+            seq._mark_stale()
     for session in tiers.sessions.copy():
-        if session.seq in bad and session.num_tokens > start - start % chain.block_size:
-            session.fail_if_stale()
+        session.fail_if_forgotten(chain, start)
 
 
 def _forget_in_memory(tiers: CacheTiers, keys: list[bytes], at: int) -> set[bytes]:

@@ -18,6 +18,7 @@ from ._groups cimport LayerGroup, GroupBlocks
 from ._capacity cimport DeviceCapacity
 from ._sequence cimport NEVER_CURRENT, Sequence
 from ._step_update cimport StepUpdate
+from ._token_chain cimport TokenChain
 
 # One group's `blocks` in a session, of which the first begins at `first_token`. In a window, only
 # the KV from `live_token` on counts. A state is one block, or none if there is nothing to move.
@@ -49,6 +50,7 @@ cdef class SessionBlocks:
     cdef list ref_lists  # By group.
     cdef int64_t block_size
     cdef int64_t generation  # The sequence's, when the session began.
+    cdef TokenChain chain  # A send's tokens. A copy, if the sequence could be truncated.
     cdef object fail  # The callback that `watch` was given, or None.
 
     def __cinit__(self, Sequence seq not None, caches, bint is_send, num_tokens):
@@ -82,6 +84,8 @@ cdef class SessionBlocks:
             for blocks, part in zip(seq._groups, self.parts):
                 if batch is not None and not is_send:  # Zeroing new blocks may outlast the session.
                     (<GroupBlocks>blocks).group.manager.guard(part.blocks, self.event)
+        if is_send:
+            self.chain = seq._chain.copy() if batch is None else seq._chain
         self.prompt = seq._chain.digest(self.num_tokens) >> 2 | 1
 
     def end(self, int64_t num_valid, bint has_whole_blocks):
@@ -139,6 +143,12 @@ cdef class SessionBlocks:
     cpdef fail_if_stale(self):
         if (fail := self.fail) is not None and self.seq._is_stale():
             fail(why_stale(self.seq))
+
+    def fail_if_forgotten(self, TokenChain bad not None, int64_t start):
+        """Fail a send that includes the block with `bad`'s token at `start`."""
+        if (fail := self.fail) is not None and self.num_tokens > start - start % self.block_size:
+            if self.chain.shares_token(bad, start):
+                fail("forget() has declared its KV bad")
 
     cpdef release(self):
         """Release the blocks. Before `register`, a session that fails to start needs no more."""

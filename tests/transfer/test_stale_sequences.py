@@ -88,6 +88,18 @@ def test_a_running_send_fails_even_if_its_sequence_is_closed(workers, specs, cal
     assert p.prefix.num_free_blocks == 16
 
 
+def test_a_running_send_fails_even_if_its_sequence_has_dropped_the_bad_tokens(workers):
+    p, _ = workers()
+    with p.prefix.open(TOKENS, stream=p.stream) as seq:
+        sent = p.endpoint.send(seq, "d", request_id=1, timeout=5)
+        seq.truncate(N)
+        p.prefix.forget(TOKENS, 2 * N)
+        with pytest.raises(kv.TransferError, match=r"forget\(\)"):
+            sent.wait(PATIENCE)
+        seq.publish(N)
+    assert p.prefix.lookup(TOKENS) == N
+
+
 def test_a_send_fails_if_forget_comes_while_it_is_starting(workers, monkeypatch):
     p, _ = workers()
     start = p.endpoint._engine.start
