@@ -33,7 +33,7 @@ _environment_lock = threading.Lock()
 
 
 class NixlAddress(NamedTuple):
-    """An address, as NIXL wants it."""
+    """An address for NIXL: a value of `SEGMENTS`, the GPU's number or 0, and a pointer."""
 
     segment: int
     ordinal: int

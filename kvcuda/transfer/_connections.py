@@ -174,7 +174,7 @@ class Connections:
             return
         log.info("%r has lost %r: %s", self._resources.hello.name, peer.name, cause)
         peer.is_dropped = True
-        for route in peer.routes:  # On each, since the peer may have lost one of two routes.
+        for route in peer.routes:  # Tell it on every route, since it may have lost one of two.
             self.outbox.post(route, Refusal(as_reason(cause)))
         connection.outgoing.refuse(as_reason(cause))
         self.leaving.append(self.by_name.pop(peer.name))

@@ -52,10 +52,10 @@ class Endpoint:
     """Sends a cache's blocks to other endpoints, and receives theirs. Any thread may use it.
 
     `cache` is as for a PrefixCache. Peers know it by `name`, and must have the same `model`.
-    `shard` says which part of the model it holds, or each group does; by default, all of it. The
-    "local" transport reaches endpoints in this process. "nixl" reaches any that have the same
-    `secret`, and listens on loopback unless `listen` says where. Records go to `recorder`, or else
-    to the folder that KVCUDA_MEASURE_DIR names.
+    `shard` says which part of the model it holds, by default all, and may be a list with one for
+    each group. The "local" transport reaches endpoints in this process. "nixl" reaches any that
+    have the same `secret`, and listens on loopback unless `listen` says where. Records go to
+    `recorder`, or else to the folder that KVCUDA_MEASURE_DIR names.
     """
 
     def __init__(
@@ -288,7 +288,7 @@ def _read_name(text: str, name: str) -> str:
 
 
 def _read_staging_bytes(caches: ListOf[BlockCache], memory: str, nbytes: int | None) -> int:
-    """Each buffer must hold one layer of one block. The default is no larger than the caches."""
+    """Each buffer must hold one layer of one block. Small caches get a smaller default."""
     unit = NUM_BUFFERS * BUFFER_ALIGNMENT
     layer_bytes = max(format_of(cache.spec).layer_bytes for cache in caches)
     least = -(-layer_bytes // BUFFER_ALIGNMENT) * unit

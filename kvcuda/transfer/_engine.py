@@ -39,6 +39,7 @@ class Engine:
         self.resources, self._recorder, self._process = resources, recorder, os.getpid()
         self.connections = Connections(resources, self._review_all)
         # Guards the next four. It is reentrant, since a finalizer may close the engine at any time.
+        # `forget` and `reset` take it under a PrefixCache's lock, so never take that lock under it.
         self._lock = Lock("Endpoint", reentrant=True)
         self._commands: deque[Callable[[], object]] = deque()
         self._sessions: dict[SessionState, None] = {}

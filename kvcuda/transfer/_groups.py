@@ -85,7 +85,7 @@ def place_groups(
 
 
 def require_same_place(groups: Sequence[EndpointGroup], shard: object) -> None:
-    """Refuse an endpoint that contradicts its PrefixCache's `shard`, if that is a Shard.
+    """Refuse an endpoint that lacks the rank or the stage of its PrefixCache's Shard, if any.
 
     A rank whose endpoint was given no shard would otherwise receive another rank's heads.
     """

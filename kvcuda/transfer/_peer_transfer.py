@@ -57,7 +57,7 @@ class PeerTransfer(ABC):
         self.group, self.part = session.resources.groups[index], session.kv.parts[index]
         self.attached = False
         self.share = NOTHING  # The layers and heads to move.
-        self.started: float | None = None  # These two are times.
+        self.started: float | None = None  # This and `succeeded` are from `time.monotonic()`.
         self.succeeded: float | None = None
         self.reason = ""  # Why the transfer was given up, or empty.
         self.nbytes = self.link_bytes = 0

@@ -53,7 +53,7 @@ class ReceivingTransfer(PeerTransfer):
     def attach(self, peer: Peer, transfers: dict[int, ReceivingTransfer], share: Share) -> None:
         """Send the Want. `transfers` lists this one by serial until all its buffers are back."""
         args, kv, self.peer = self.session.args, self.session.kv, peer
-        # The sender drops a window's old tokens by whole blocks of its own size, and has no more.
+        # A window's sender may have dropped all its blocks before the one that has `live_token`.
         their_size = peer.hello.groups[self.index].block_size
         if self.part.live_token > self.first_token:
             self.first_token = max(
@@ -268,7 +268,7 @@ class ReceivingTransfer(PeerTransfer):
         self._reclaim(is_exposed=False)
 
     def _reclaim(self, *, is_exposed: bool) -> None:
-        """Take back the granted buffers. They are exposed if the peer may still write to them."""
+        """Take back the granted buffers. `is_exposed` says that a write may still reach them."""
         self.staging.is_exposed |= is_exposed and bool(self.grants) and not self.is_done_with_peer
         while self.grants:
             self.staging.give_back(self.grants.pop())

@@ -130,9 +130,10 @@ class SendingTransfer(PeerTransfer):
         return (event for event in events if not event.done())
 
     def awaited(self) -> Iterator[Event]:
-        """A write starts by itself after its gather, so the write's end is the one to wait for.
+        """For each parcel, the end of its write, or of its gather if the engine must act on that.
 
-        A session that has failed can end as soon as the gather has stopped reading its blocks.
+        A packed parcel's write needs the size from its gather. And a session that has failed can
+        end as soon as its gathers have stopped reading its blocks.
         """
         for flight in self._in_flight:
             gathered, write = self.staging.buffers[flight.own_buffer].event, flight.write

@@ -103,7 +103,7 @@ class SessionState:
     def _attach_receiving(self) -> None:
         """A receive starts once all its peers are connected, since it must choose among them.
 
-        A receive that has failed attaches to whichever are, only to tell them.
+        A receive that has failed attaches to any peer that is connected, only to tell it so.
         """
         waiting = [transfer for transfer in self._receiving if not transfer.attached]
         known = {transfer.name: self._connections.get(transfer.name) for transfer in waiting}
@@ -131,7 +131,7 @@ class SessionState:
                 transfer.stop(self.reason)
 
     def abort(self, cause: object, status: Failure) -> None:
-        """Fail, unless every transfer is done with its peer, so that success is at hand."""
+        """Fail, unless every transfer is done with its peer: the session is about to succeed."""
         for transfer in self.transfers:
             transfer.fail(cause, status)
 
@@ -205,7 +205,7 @@ class SessionState:
         """Release the snapshots and the sequence's blocks, and wake the threads that wait."""
         for index, snapshot in self.kv.snapshots.items():
             group = self.resources.groups[index]
-            # Any other snapshot is not reused, since the copy into it may not have run yet.
+            # Reuse a snapshot only if the copy into it is known to have run.
             if self.status == "ok" and self.layers_ready[index] == group.layout.num_layers:
                 group.give_back(snapshot)
         if held := self.kv.held:

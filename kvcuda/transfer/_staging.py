@@ -11,7 +11,7 @@ from ..offload._parcel import ParcelBuffer
 
 NUM_BUFFERS = 32
 # The most buffers that one holder has. More would be a little faster on the fastest links, but a
-# single frozen peer could then leave every other peer one buffer.
+# single frozen peer could then leave each of the other peers only one buffer.
 MAX_HELD = 8
 # The last free buffers go only to peers that hold none, so that slow peers cannot starve the rest.
 RESERVED_FOR_NEW = 15

@@ -68,7 +68,7 @@ cdef class WriteQueue:
         cdef void* notes = NULL
         cdef size_t i = 0
         cdef int outcome
-        if not self.nixl.create_notif_map(&notes):  # We send none, but asking drives UCX.
+        if not self.nixl.create_notif_map(&notes):  # Asking for notifications drives UCX.
             self.nixl.get_notifs(self.agent, notes, NULL)
             self.nixl.destroy_notif_map(notes)
         self.lock.lock()
@@ -86,7 +86,7 @@ cdef class WriteQueue:
                 self.nixl.destroy_xfer_req((<NixlWrite>write).request)
             self.running.erase(self.running.begin() + i)
             (<NixlWrite>write).outcome.store(outcome)  # After this, `add` may free the write.
-            return True  # At once, so that a slow post of the next does not delay the news.
+            return True  # At once, so that a slow post cannot delay waking the engine.
         return False
 
     cdef int step(self, PyObject* write, size_t position) noexcept nogil:

@@ -37,8 +37,8 @@ _NO_HANDSHAKE = "the handshake failed: the secrets differ, or that is not a kvcu
 # A frame of up to this size gets a Refusal that names the cause. ZeroMQ hangs up on a larger one.
 _MOST_BYTES = 4 * MAX_FRAME_BYTES
 
-# pyzmq gives the GIL up for every part that it sends or receives, although these never block. A
-# PyDLL calls the same library, and keeps it.
+# pyzmq gives the GIL up for every part that it sends or receives, although our calls never block.
+# Calls of the same library through a PyDLL keep the GIL.
 _libzmq = ctypes.PyDLL(sys.modules[zmq.backend.Socket.__module__].__file__, use_errno=True)
 for _function in _libzmq.zmq_send, _libzmq.zmq_recv:
     _function.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
