@@ -57,7 +57,7 @@ class IndexedCache:
     """The baseline's `kv.PagedCache`. It rotates in one kernel, and stores by CuPy indexing."""
 
     def __init__(self, spec: kv.CacheSpec, num_blocks: int) -> None:
-        # One block more, because padding's slot of -1 means the last.
+        # A spare last block takes padding's writes, since its slot of -1 indexes from the end.
         shape = (num_blocks + 1) * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim
         self.keys = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
         self.values = [cupy.zeros(shape, spec.dtype) for _ in range(spec.num_layers)]
@@ -89,7 +89,7 @@ class IndexedSequence:
 class IndexedBatch:
     """The baseline's `kv.Batch`, for `max_rows` requests in all. It uploads whole tables.
 
-    They come from pinned memory, which is safe to rewrite since every step ends in a wait.
+    The tables come from pinned memory, which is safe to rewrite since every step ends in a wait.
     """
 
     def __init__(self, max_rows: int, max_blocks: int, max_tokens: int) -> None:

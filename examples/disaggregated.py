@@ -99,7 +99,7 @@ class Decode(Engine):
 def open_worker(
     job: Job, model: Model, name: str, ranks: Ranks, block_size: int, layout: Literal["NHD", "HND"]
 ) -> Iterator[Worker]:
-    """Its pool has room for all the requests at once."""
+    """The worker's pool has room for all the requests at once."""
     args, device = job.args, kv.Device(job.args.device)
     shard = kv.Shard(model.num_kv_heads, tp_rank=ranks.rank, tp_size=ranks.size)
     specs = make_specs(model, len(shard.heads), block_size, args.dtype)
@@ -143,7 +143,7 @@ def run_decode(
     model, pair = model or load_model(job.args.model), pair or Ranks()
     with open_worker(job, model, f"decode-{ranks.rank}", ranks, 32, "HND") as worker:
         pair.all_gather(ranks.all_gather(worker.endpoint.address))
-        # All wait until prefill has connected, since only then would its death end their sessions.
+        # Every rank waits until prefill has connected. Only then would its death end a session.
         ranks.all_gather(pair.all_gather(None))
         requests = Decode(worker).generate(job.prompts, job.args.max_new_tokens)
         pair.all_gather(None)

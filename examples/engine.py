@@ -34,7 +34,7 @@ class Request:
     max_new_tokens: int
     id: int = 0  # The same in every process that works on it.
     tokens: list[int] = field(init=False)  # The prompt, and then what is generated.
-    cached_tokens: int = 0  # Of the prompt.
+    cached_tokens: int = 0  # The prompt's tokens that were a hit.
     num_computed: int = 0  # Tokens whose KV is final, and so the next step's start.
     is_ready: bool = False  # `poll` has returned its sequence.
     has_run: bool = False
@@ -59,7 +59,7 @@ class Work:
     start: int
     tokens: list[int]  # Known tokens, and then the drafts.
     drafts: list[int]
-    num_samples: int  # After the last known token and after each draft. None within a prompt.
+    num_samples: int  # One after the last known token and one after each draft; 0 in mid-prompt.
 
 
 def propose(tokens: list[int], count: int) -> list[int]:

@@ -80,8 +80,8 @@ def generate(
     make_runner: MakeRunner,
     ranks: Ranks,
 ) -> list[Request]:
-    """Size the caches for the prompts, and run the engine on it."""
-    # The last token is never stored.
+    """Size the caches for the prompts, and run the engine on them."""
+    # The last generated token is never run, so it needs no KV.
     needs = [blocks_for(len(prompt) + max(args.max_new_tokens - 1, 0)) for prompt in prompts]
     if args.gpu_blocks is not None and args.gpu_blocks < max(needs):
         raise ValueError(
@@ -89,7 +89,8 @@ def generate(
         )
     caches, host_bytes = make_caches(model, sum(needs), args, stream.device, ranks.size)
     chunk = min(args.chunk, sum(needs) * BLOCK_SIZE)
-    is_kept = args.disk is not None or args.shared is not None  # Then a name could go stale.
+    # Stored KV outlives this run, and the weights under a name may change, so name it by a digest.
+    is_kept = args.disk is not None or args.shared is not None
     with (
         nullcontext() if args.shared is None else kv.MooncakeStore(args.shared) as store,
         kv.PrefixCache(
@@ -174,7 +175,7 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     add("--draft", type=int, default=0, metavar="N", help="guess N tokens a step from n-grams")
     add("--gpu-blocks", type=int, metavar="N", help="the cache's size; preempt requests to fit")
     add("--json", action="store_true", help='print {"prompt", "token_ids", "cached_tokens"} lines')
-    parser.set_defaults(shared=None)  # Only this example has the flag.
+    parser.set_defaults(shared=None)  # `cupy_decode.py` has no --shared.
     args = parser.parse_args()
     for name, least in LEAST_VALUES.items():
         if (value := getattr(args, name, None)) is not None and value < least:

@@ -101,7 +101,7 @@ def read_theta(config: dict[str, Any]) -> float:
 
 
 def is_plain(rope: object) -> bool:
-    """Whether it turns all of a head, with no scaling, and alike in every layer."""
+    """Whether RoPE rotates all of a head, with no scaling, and alike in every layer."""
     return (
         isinstance(rope, dict)
         and rope.get("rope_type", rope.get("type")) in (None, "default")

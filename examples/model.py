@@ -34,7 +34,7 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def find_model(source: str) -> Path:
-    """A folder. That of a model from the hub has its revision for a name."""
+    """The model's folder: `source` itself, or the download of that name from the hub."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder
     if source.startswith((".", "/", "~")):
@@ -81,7 +81,7 @@ class Model(ABC):
     num_layers: int
     num_kv_heads: int
     head_dim: int
-    windows: list[int | None]  # By layer: how many tokens one sees, or None for all.
+    windows: list[int | None]  # By layer: how many tokens a query sees, or None for all.
 
     def __init__(self, source: str) -> None:
         """`source` is a folder, or a model's name on the Hugging Face hub."""
@@ -112,9 +112,8 @@ class Model(ABC):
         require(config, "quantization_config")
         require(config, "tie_word_embeddings", True, False)
         self.max_tokens = read_count(config, "max_position_embeddings")
-        ends = given.get(
-            "eos_token_id", config["eos_token_id"]
-        )  # Here null means that it has none.
+        # A null `eos_token_id` means that there is no end token, and not the default one.
+        ends = given.get("eos_token_id", config["eos_token_id"])
         self.end_tokens = {int(token) for token in np.ravel([] if ends is None else ends)}
         self._width = read_count(config, "hidden_size")
         self._is_tied = config["tie_word_embeddings"]

@@ -38,7 +38,7 @@ class NumpyRunner:
         # An attention kernel would read the step's arrays on the GPU. NumPy has to fetch them.
         positions, query_starts = step.positions.numpy(), step.query_starts.numpy()
         starts = positions[query_starts[:-1]]
-        contexts = []  # By group: all rows' slots, and where one row's end and the next's begin.
+        contexts = []  # By group: all rows' slots end to end, and the offsets between rows.
         for group, cache in zip(step.groups, self.caches, strict=True):
             slots = visible_slots(group, starts, cache.spec)
             bounds = np.cumsum([len(row) for row in slots[:-1]], dtype=int)

@@ -71,7 +71,8 @@ def run_ranks(size: int, lead: Callable[[Ranks], T], others: Callable[[Ranks], A
             stack.callback(process.kill)
             pipes.append(stack.enter_context(ours))
         ranks = Ranks(0, size, pipes)
-        ranks.all_gather(others)  # As a large argument, it could block `start` if a rank died.
+        # `others` may be large, so as an argument of a rank that died it could block `start`.
+        ranks.all_gather(others)
         result = lead(ranks)
         ranks.all_gather(None)  # Every rank has finished its writes to the disk.
         return result
