@@ -51,6 +51,10 @@ using std::min;
 INLINE int __ffs(int x) { return __builtin_ffs(x); }
 INLINE float __fadd_rn(float a, float b) { return a + b; }
 INLINE float __fmul_rn(float a, float b) { return a * b; }
+INLINE float __saturatef(float x) { return x > 0 ? min(x, 1.0f) : 0; }
+INLINE uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t bits) {
+  return (uint64_t{high} << 32 | low) << bits >> 32;
+}
 INLINE float rsqrtf(float x) { return 1 / std::sqrt(x); }
 INLINE float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : max(a, b); }
 INLINE int __float2int_rz(float x) { return std::isnan(x) ? 0 : static_cast<int>(x); }

@@ -45,12 +45,15 @@ struct TokenScale {
 
 // The e2m1 code of a magnitude, in the low three bits. The codes stand for 0, 0.5, 1, 1.5, 2, 3, 4
 // and 6, so the code is the least of three straight lines, rounded. Adding 2^23 does the rounding,
-// to even.
+// to even. Above the code are only bits 24 and up.
+//
+// An NVFP4 store is bound by its instructions, not by memory. So the last line stops at 7 by the
+// saturation that a multiply-add has for free, and sm_90 takes the least of three integers at once.
 INLINE uint32_t narrow_e2m1(float magnitude) {
   constexpr float kAnchor = 0x1p23f;
   const float to_two = fmaf(magnitude, 2, kAnchor), to_four = magnitude + (kAnchor + 2);
-  const float to_six = fmaf(magnitude, 0.5f, kAnchor + 4);
-  return __float_as_uint(fminf(fminf(to_two, to_four), fminf(to_six, kAnchor + 7)));
+  const float to_six = __saturatef(fmaf(magnitude, 0.5f, -2)) + (kAnchor + 6);
+  return min(min(__float_as_uint(to_two), __float_as_uint(to_four)), __float_as_uint(to_six));
 }
 
 // The scale of NVFP4's group of 16. A scale of zero or NaN makes every code zero.
@@ -61,17 +64,18 @@ struct GroupScale {
   INLINE GroupScale(float largest, float static_scale) {
     const float top = 6 * static_scale;
     code = narrow_pair(quotient(largest, top, reciprocal(top)), 0, E4M3);
-    const float scale = widen_e4m3(code) * static_scale;
-    inverse = scale > 0 ? reciprocal(scale) : 0;
+    const float scale = widen_finite<8, 3>(code & 0x7f) * static_scale;
+    inverse = (scale > 0) & (largest == largest) ? reciprocal(scale) : 0;
   }
 
   INLINE Vector codes(const Floats& x) const {
-    uint32_t magnitudes = 0, signs = 0;
-    Floats::each([&](int i) {
-      magnitudes += narrow_e2m1(fabsf(__fmul_rn(x.at[i], inverse))) << 4 * i;
-      signs |= __float_as_uint(x.at[i]) >> (28 - 4 * i) & 8u << 4 * i;
+    uint32_t word = 0;
+    Floats::each([&](int i) {  // From the last element down, shift in its sign and then its code.
+      const float value = x.at[CONVERT_WIDTH - 1 - i];
+      word = __funnelshift_l(__float_as_uint(value), word, 1);
+      word = word * 8 + narrow_e2m1(fabsf(__fmul_rn(value, inverse)));
     });
-    return {inverse > 0 ? (magnitudes & 0x7777) | signs : 0};
+    return {inverse > 0 ? word & 0xffff : 0};
   }
 };
 
