@@ -8,7 +8,7 @@ import pytest
 import kvcuda as kv
 
 from ..prefix.helpers import BF16, N, kv_of, prompt
-from .sweep import World, sweep
+from .sweep import Interrupt, World, sweep
 
 ROWS = kv_of(BF16, prompt("aAbN")[:-1], "weights").view(np.uint16)  # Some of it does not pack.
 OLD, NEW = ROWS[: 2 * N], ROWS[2 * N :]
@@ -59,7 +59,15 @@ def offload(w):
 
 
 def retrieve(w):
-    return lambda: w.s.wait(w.mover.retrieve([0, 1], [0, 1], stream=w.s, layerwise=True))
+    def call():
+        transfer = w.mover.retrieve([0, 1], [0, 1], stream=w.s, layerwise=True)
+        try:
+            w.s.wait(transfer)
+        except Interrupt:  # The wait had no effect, and the stream must not race the retrieve.
+            w.s.wait(transfer)
+            raise
+
+    return call
 
 
 def wait(w):

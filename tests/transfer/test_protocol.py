@@ -253,10 +253,11 @@ def test_a_sender_admits_to_a_write_that_it_lost(pair, mock, monkeypatch, fate):
     p, _ = pair
     peer, second = mock(p).greet(), mock(p).greet()
 
-    def write(*_):
+    def write(source, nbytes, after, *_):
         def cancel(even_if_started):
             made.is_lost |= even_if_started
 
+        after.synchronize()  # A real write fails only once it has started.
         made = SimpleNamespace(event=None, is_lost=fate == "fails", cancel=cancel)
         made.done = lambda: made.is_lost
         if fate == "never ends":
