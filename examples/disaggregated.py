@@ -18,7 +18,7 @@ from functools import partial
 from typing import Literal, cast
 
 from engine import Engine, Request
-from generate import DTYPES, MAX_ROWS, encode, load_model, make_specs
+from generate import DTYPES, MAX_ROWS, encode, load_model, load_or_exit, make_specs
 from model import Model
 from numpy_runner import NumpyRunner
 from ranks import Ranks, run_ranks
@@ -181,15 +181,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    try:
-        device = kv.Device(args.device)
-    except (RuntimeError, ValueError) as error:
-        sys.exit(f"error: {error}")
-    print(f"device: {device} ({device.name})", file=sys.stderr)
-    try:
-        model = load_model(args.model)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot load the model {args.model}: {error}")
+    model = load_or_exit(args)
     most = max(n for n in range(1, MAX_DEFAULT_RANKS + 1) if model.num_kv_heads % n == 0)
     try:
         prompts = [encode(model, prompt, args.max_new_tokens) for prompt in args.prompt]

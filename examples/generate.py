@@ -184,6 +184,19 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return args
 
 
+def load_or_exit(args: argparse.Namespace) -> Model:
+    """Check that --device opens, and load --model."""
+    try:
+        device = kv.Device(args.device)
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    print(f"device: {device} ({device.name})", file=sys.stderr)
+    try:
+        return load_model(args.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot load the model {args.model}: {error}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -196,15 +209,7 @@ def main() -> None:
     args = parse_arguments(parser)
     if args.pool_mib and args.gpu_blocks is not None:
         parser.error("--pool-mib and --gpu-blocks both set the cache's size, so give only one")
-    try:
-        device = kv.Device(args.device)
-    except (RuntimeError, ValueError) as error:
-        sys.exit(f"error: {error}")
-    print(f"device: {device} ({device.name})", file=sys.stderr)
-    try:
-        model = load_model(args.model)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: cannot load the model {args.model}: {error}")
+    model = load_or_exit(args)
     if model.num_kv_heads % args.ranks:
         sys.exit(
             f"error: --ranks is {args.ranks}, but must divide the model's "
