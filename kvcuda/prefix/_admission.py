@@ -66,12 +66,10 @@ class Admission:
         self.seq, self._tiers, self._deadline, self._after = seq, tiers, deadline, after
         chain = seq._chain
         self._matcher = PrefixMatcher(tiers.groups, chain.keys, chain.deepest_hit)
-        self._max_depth = (
-            self._matcher.limit
-        )  # A damaged block or a lack of room lowers this bound.
-        self._poll_max_depth = (
-            self._max_depth
-        )  # Other ranks' reports lower this, until the next poll.
+        # A damaged block or a lack of room lowers this bound.
+        self._max_depth = self._matcher.limit
+        # Other ranks' reports lower this bound, until the next poll.
+        self._poll_max_depth = self._max_depth
         self._junction = self._num_loaded = 0
         self._num_read = Counter[str]()  # How many of the loaded blocks came from each store.
         self._target = 0  # The depth that is being loaded.
