@@ -94,7 +94,10 @@ def require_same_place(groups: Sequence[EndpointGroup], shard: object) -> None:
     ranks = {(group.shard.tp_rank, group.shard.tp_size) for group in groups}
     is_split = len(shard.heads) < shard.num_kv_heads
     is_other_rank = is_split and (shard.tp_rank, shard.tp_size) not in ranks
-    is_other_stage = shard.first_layer and not any(group.shard.first_layer for group in groups)
+    # Each of several groups counts only its own layers, so they show no more than "not the first".
+    firsts = [group.shard.first_layer for group in groups]
+    is_same_stage = any(firsts) if len(groups) > 1 else firsts == [shard.first_layer]
+    is_other_stage = shard.first_layer and not is_same_stage
     if is_other_rank or is_other_stage:
         raise ValueError(
             f"the sequence's PrefixCache has {shard}, but the endpoint has {groups[0].shard}; "

@@ -313,6 +313,23 @@ def test_an_endpoint_that_lacks_the_caches_shard_is_refused(workers, stack, plac
     assert target.seq.num_cached == len(TOKENS)
 
 
+def test_an_endpoint_of_another_pipeline_stage_is_refused(workers):
+    p, _ = workers(shard=kv.Shard(FULL.num_kv_heads, first_layer=3))
+    source, later = p.run(p.admit(TOKENS)), kv.Shard(FULL.num_kv_heads, first_layer=6)
+    with (
+        kv.Endpoint(p.caches, "later", model="m", shard=later) as endpoint,
+        pytest.raises(ValueError, match="give the Endpoint that shard"),
+    ):
+        endpoint.send(source.seq, "d", request_id=1)
+
+
+def test_a_stage_with_several_groups_may_count_each_groups_layers(workers):
+    p, _ = workers(GROUPS, shard=kv.Shard(FULL.num_kv_heads, first_layer=6))
+    shards = [kv.Shard(FULL.num_kv_heads, first_layer=first) for first in (1, 2, 3)]
+    with kv.Endpoint(p.caches, "stage", model="m", shard=shards) as endpoint:
+        assert not endpoint.send(p.run(p.admit(TOKENS)).seq, "d", request_id=1).done()
+
+
 def test_a_head_that_all_ranks_hold_needs_no_shard_at_the_endpoint(workers):
     p, d = workers([replace(FULL, num_kv_heads=1)], shard=kv.Shard(1, tp_rank=1, tp_size=2))
     d.decode(hand_over(p, d, TOKENS)[0])
