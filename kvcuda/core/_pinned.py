@@ -35,7 +35,8 @@ def pin_fresh(device: Device, sizes: list[int]) -> list[Pinning]:
             # A page lands on the NUMA node of the thread that first touches it. If no worker
             # could start, this runs on the caller's thread, whose affinity must not change.
             if cpus and get_ident() != caller:
-                os.sched_setaffinity(0, cpus)
+                with contextlib.suppress(OSError):  # A sandbox may forbid it, at a cost in speed.
+                    os.sched_setaffinity(0, cpus)
             for index, nbytes in takewhile(lambda _: not errors, remaining):
                 chunks[index] = Pinning(pool, _fresh_memory(nbytes))
         except Exception as error:

@@ -1,6 +1,8 @@
 """The pinned memory of a HostCache."""
 
 import gc
+import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -28,6 +30,15 @@ def test_when_the_third_pin_fails_the_rest_are_unpinned(dev, monkeypatch, pinned
     with pytest.raises(MemoryError, match="no more"):
         kv.HostCache(SPEC, 5, device=dev)
     assert pinned() == 0
+
+
+def test_memory_is_pinned_where_threads_may_not_choose_their_processors(dev, monkeypatch, pinned):
+    denied = Mock(side_effect=PermissionError)
+    monkeypatch.setattr(_pinned, "cpus_near", lambda _: {0})
+    monkeypatch.setattr(os, "sched_setaffinity", denied)
+    host = kv.HostCache(SPEC, 5, device=dev)
+    assert denied.called
+    assert pinned() == host.nbytes == 5 * SPEC.block_bytes
 
 
 @pytest.mark.parametrize("blocks", [[0], []])
