@@ -197,6 +197,7 @@ class Endpoint:
 
     def close(self) -> None:
         """Cancel the open sessions, disconnect, and give up the staging."""
+        self._engine.refuse_nested_call()
         run_whole(self._engine.close)
 
     def _read_args(

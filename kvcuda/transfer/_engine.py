@@ -56,6 +56,10 @@ class Engine:
         if os.getpid() != self._process:
             raise RuntimeError("an Endpoint cannot be used after a fork; make one in the child")
 
+    def refuse_nested_call(self) -> None:
+        """Raise if this thread is inside the lock: a wait for the engine would then never end."""
+        self._lock.refuse_holder()
+
     def tell(self, command: Callable[[], object], *along: Callable[[], object]) -> bool:
         """Queue a command for the engine's thread. Returns False if the engine is closed.
 
@@ -70,7 +74,8 @@ class Engine:
             return True
 
     def require(self, command: Callable[[], object]) -> None:
-        """As `tell`, but raises if the engine is closed."""
+        """As `tell`, for a command that the caller waits for. Raises if the engine is closed."""
+        self.refuse_nested_call()
         if not self.tell(command):
             raise ValueError(self._closed)
 

@@ -122,6 +122,7 @@ class TransferSession:
 
     def _block(self, until: Callable[[], bool], seconds: float) -> bool:
         self._engine.check_process()
+        self._engine.refuse_nested_call()
         return self._state.changed.wait_for(until, seconds)
 
     def _event_for_stream(self) -> None:

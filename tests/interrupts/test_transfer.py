@@ -1,7 +1,7 @@
 """An endpoint never breaks. A session whose call raises has not started, or has been cancelled."""
 
 import gc
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import pytest
@@ -104,6 +104,16 @@ def make_connect_and_close(w):
 @pytest.mark.parametrize("scenario", [send, recv, publish, wait_and_cancel, make_connect_and_close])
 def test_every_line(s, most, scenario):
     assert sweep(partial(Pair, s), scenario, most)["usable"]
+
+
+@pytest.mark.parametrize("call", ["close", "connect", "wait", "cancel"])
+def test_a_signal_handler_that_waits_for_the_endpoint_in_mid_call_is_refused(s, call):
+    with closing(Pair(s)) as pair:
+        handler = getattr(pair.a if call in ("close", "connect") else pair.send(), call)
+        args = [pair.b.address] * (call == "connect")
+        with pair.a._engine._lock, pytest.raises(RuntimeError, match="within one of its own calls"):
+            handler(*args)
+        pair.use()
 
 
 class Batches(World):
